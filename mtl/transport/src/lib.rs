@@ -1,0 +1,173 @@
+//! Internal to rustmx, with no stable interface: what the engine asks of a transport.
+//!
+//! A transport moves reliable, ordered frames of bytes between two peers, may offer remote reads,
+//! and reports peers that fail. It knows nothing of tags or communicators.
+
+mod loopback;
+mod peer;
+mod region;
+
+pub use loopback::Loopback;
+pub use peer::{PeerId, PeerName, PeerTable};
+pub use region::Region;
+
+use smallvec::SmallVec;
+
+/// Every transport carries frames at least this long.
+pub const MIN_FRAME_LIMIT: usize = 256;
+
+/// The longest [`RemoteKey`]: one must fit the shortest frame limit beside the engine's header.
+pub const MAX_KEY_LEN: usize = 192;
+
+/// One end of a set of reliable, ordered lanes. No method blocks, or waits for a peer or a card.
+pub trait Transport {
+    /// What a peer passes to [`connect`](Self::connect) to reach this end.
+    fn address(&self) -> Vec<u8>;
+
+    /// Prepares to send to `peer`, which may be this process. Called once, before the first send,
+    /// read or exposure for that peer. Frames from the peer may arrive without it.
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable>;
+
+    /// Lends `fill` exactly `max_len` bytes of transport memory, then publishes as many as it says
+    /// it wrote. Both lengths are from 1 to [`Route::frame_limit`].
+    ///
+    /// After `Ok`, the frame arrives even if this process makes no further call. On an error,
+    /// `fill` has not run and nothing was sent.
+    fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
+    -> Result<(), SendError>;
+
+    /// Hands a bounded batch of frames and events to `sink`, and returns zero only if nothing happened.
+    fn poll(&mut self, sink: &mut impl Sink) -> usize;
+
+    /// Lets `reader` read `region`. `None` makes the engine copy instead.
+    ///
+    /// # Safety
+    /// `region` must stay readable until [`withdraw`](Self::withdraw), or until the transport is dropped.
+    #[allow(unsafe_code)]
+    unsafe fn expose(&mut self, _reader: PeerId, _region: Region) -> Option<(Exposure, RemoteKey)> {
+        None
+    }
+
+    /// Ends an exposure made for `reader`.
+    fn withdraw(&mut self, _reader: PeerId, _exposure: Exposure) {}
+
+    /// Starts to fill `into`, of any length above zero, from `offset` bytes into the region that `from`
+    /// exposed as `key`. The transport queues and splits the read as it needs. After `Ok`, a later
+    /// poll calls [`Sink::read_finished`] exactly once, even if the peer fails.
+    ///
+    /// # Safety
+    /// `into` must stay writable, and otherwise unused, until then or until the transport is dropped.
+    #[allow(unsafe_code)]
+    unsafe fn read(
+        &mut self,
+        _from: PeerId,
+        _key: &[u8],
+        _offset: usize,
+        _into: Region,
+        _token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        Err(ReadFailed)
+    }
+
+    /// Hurries outstanding frames along, and says whether dropping the transport now would lose none.
+    /// The caller polls between calls, and gives up after a while: peers may be gone.
+    fn flush(&mut self) -> bool {
+        true
+    }
+
+    /// Reports the transport's own statistics, such as retransmissions, by name.
+    fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
+}
+
+/// Receives what [`Transport::poll`] finds. It cannot send.
+pub trait Sink {
+    /// The id of a sender, which may never have been seen before. Costs one hash look-up.
+    fn identify(&mut self, name: PeerName) -> PeerId;
+
+    /// The next frame from `from`, lent for this call only.
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite;
+
+    /// The transport will write no more for this read. After an error, the target's content is unspecified.
+    fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
+
+    /// Nothing more will pass to or from `peer`. `cause` names the device and what went wrong.
+    fn peer_failed(&mut self, peer: PeerId, cause: String);
+}
+
+/// A hint that a transport may ignore.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
+    More,
+    /// Nobody waits for a further frame, so looking for one would only delay the caller.
+    Sated,
+}
+
+/// How the engine should use the lane to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The transport's name, as users type it.
+    pub transport: &'static str,
+    /// The longest frame, at least [`MIN_FRAME_LIMIT`].
+    pub frame_limit: u32,
+    /// A payload up to this long goes in one frame, if it fits. A longer one is cut into pieces no shorter
+    /// than this, so that the two sides' copies overlap.
+    pub min_piece: u32,
+    /// A payload up to this long is sent, in as many frames as it takes, without waiting for its receive.
+    pub eager_limit: u32,
+    pub reads: Reads,
+    /// The peer is this very engine, which may then copy straight from one buffer to the other.
+    pub same_process: bool,
+}
+
+/// When a contiguous rendezvous should use [`Transport::read`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reads {
+    Never,
+    /// Copying through frames is faster, so read only when the sender stops sending them.
+    OnStall,
+    /// Read every message of at least this many bytes.
+    From(u32),
+}
+
+/// Tells a reader where an exposed region is. At most [`MAX_KEY_LEN`] bytes, which arrive from the wire unchecked.
+pub type RemoteKey = SmallVec<[u8; 16]>;
+
+/// The transport's own handle on an exposed region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exposure(pub u64);
+
+/// The caller's own handle on a read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadToken(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SendError {
+    /// Also the answer while a connection is being made. Polling makes room.
+    #[error("the transport has no room for the frame now")]
+    Full,
+    /// A poll has given, or will give, the cause to [`Sink::peer_failed`].
+    #[error("the peer has failed")]
+    PeerFailed,
+}
+
+/// The engine asks the sender to copy instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the remote read failed")]
+pub struct ReadFailed;
+
+/// Why a transport cannot serve a peer, worded for users: "it is on another node".
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreachable(pub String);
+
+/// Finds out about peers on first use, so that start-up does nothing for those never used.
+pub trait Directory: Send {
+    /// What the peer's [`Transport::address`] returned.
+    fn address(&mut self, name: PeerName) -> Result<Vec<u8>, Unreachable>;
+
+    /// The peer as users know it: "rank 3 on node17".
+    fn describe(&mut self, name: PeerName) -> String;
+
+    /// The peer that a receive means by `rank` in `context`.
+    fn member(&mut self, context: u32, rank: u32) -> Option<PeerName>;
+}
