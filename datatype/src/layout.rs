@@ -13,10 +13,31 @@ pub struct Layout {
     pub(crate) depth: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Entry {
-    Blocks { offset: isize, len: usize, count: usize, stride: isize },
+    Blocks(Blocks),
     Repeat { count: usize, stride: isize, body: Vec<Entry> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Blocks {
+    pub offset: isize,
+    pub len: usize,
+    pub count: usize,
+    pub stride: isize,
+}
+
+/// Contiguous bytes of memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Run {
+    pub offset: isize,
+    pub len: usize,
+}
+
+/// How far the item at `index` lies from the first. Addresses wrap, so that a null base works.
+#[inline(always)]
+pub(crate) fn step(index: usize, stride: isize) -> isize {
+    stride.wrapping_mul(index as isize)
 }
 
 impl Layout {
@@ -27,7 +48,7 @@ impl Layout {
 
     /// Appends `count` blocks of `len` bytes: the first at `offset`, and each later one `stride` further on.
     pub fn blocks(&mut self, offset: isize, len: usize, count: usize, stride: isize) -> &mut Self {
-        self.entries.push(Entry::Blocks { offset, len, count, stride });
+        self.entries.push(Entry::Blocks(Blocks { offset, len, count, stride }));
         self
     }
 

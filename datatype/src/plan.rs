@@ -1,107 +1,159 @@
-//! A compiled layout.
+//! A compiled layout, and the public ways to copy with it.
 
-use crate::layout::Entry;
+use std::ptr;
+
+use crate::compile::{Chooser, Measure, simplify};
+use crate::copy::{self, Avx512, Node, Packer, Unpacker};
 use crate::{Error, Layout, MAX_DEPTH};
 
-/// A layout ready to copy.
+/// Below this, waiting for streaming stores to reach memory takes longer than they save.
+const FEWEST_STREAMED: usize = 2048;
+/// Below this, the processor has every line on its way before a prefetch would.
+const FEWEST_PREFETCHED: usize = 512;
+
+/// A layout ready to copy. It never changes, so any number of threads may use it at once.
+///
+/// Every copy names a `position`, which is any byte of the packed message, and takes its length from the packed slice.
+/// Finding that byte takes a division or a binary search at each level of the layout, never a walk from the start.
+/// Where blocks overlap, unpacking leaves any one of the values meant for a byte.
 #[derive(Debug)]
 pub struct Plan {
-    entries: Vec<Entry>,
-    size: usize,
+    /// The whole message: elements without end.
+    root: Node,
+    element: Measure,
     extent: isize,
 }
 
-fn size_of_all(entries: &[Entry]) -> Option<usize> {
-    entries.iter().try_fold(0usize, |sum, entry| {
-        sum.checked_add(match entry {
-            Entry::Blocks { len, count, .. } => len.checked_mul(*count)?,
-            Entry::Repeat { count, body, .. } => size_of_all(body)?.checked_mul(*count)?,
-        })
-    })
-}
-
-/// Visits the runs of the `left` bytes that follow the first `skip`.
-fn walk(entries: &[Entry], at: isize, skip: &mut usize, left: &mut usize, visit: &mut impl FnMut(isize, usize)) {
-    for entry in entries {
-        let (each, count, stride) = match entry {
-            Entry::Blocks { len, count, stride, .. } => (*len, *count, *stride),
-            Entry::Repeat { count, stride, body } => (size_of_all(body).unwrap_or(0), *count, *stride),
-        };
-        if *skip >= each * count {
-            *skip -= each * count;
-            continue;
-        }
-        let first = *skip / each;
-        *skip %= each;
-        for index in first..count {
-            if *left == 0 {
-                return;
-            }
-            let at = at.wrapping_add(stride.wrapping_mul(index as isize));
-            match entry {
-                Entry::Blocks { offset, .. } => {
-                    let len = (each - *skip).min(*left);
-                    visit(at.wrapping_add(*offset).wrapping_add(*skip as isize), len);
-                    (*skip, *left) = (0, *left - len);
-                }
-                Entry::Repeat { body, .. } => walk(body, at, skip, left, visit),
-            }
-        }
-    }
-}
-
 impl Plan {
-    /// Compiles `layout`, whose elements lie `extent` bytes apart.
+    /// Compiles `layout`, for messages whose elements lie `extent` bytes apart, with the best kernels that this
+    /// processor runs. The time and memory needed grow with the number of entries, not with their counts.
+    ///
+    /// # Errors
+    /// [`Error::TooDeep`] or [`Error::Overflow`].
     pub fn compile(layout: &Layout, extent: isize) -> Result<Plan, Error> {
+        Self::compile_with(Chooser(Avx512::detect()), layout, extent)
+    }
+
+    /// As [`Plan::compile`], but with only the kernels that every processor runs. It is for tests and comparisons.
+    pub fn compile_portable(layout: &Layout, extent: isize) -> Result<Plan, Error> {
+        Self::compile_with(Chooser(None), layout, extent)
+    }
+
+    fn compile_with(chooser: Chooser, layout: &Layout, extent: isize) -> Result<Plan, Error> {
         if layout.depth > MAX_DEPTH {
             return Err(Error::TooDeep);
         }
-        let size = size_of_all(&layout.entries).ok_or(Error::Overflow)?;
-        Ok(Plan { entries: layout.entries.clone(), size, extent })
+        let element = Measure::of(&layout.entries).ok_or(Error::Overflow)?;
+        Ok(Plan { root: chooser.repeated(&simplify(&layout.entries), extent), element, extent })
     }
 
     /// Packed bytes per element.
     pub fn size(&self) -> usize {
-        self.size
+        self.element.size
     }
 
     /// The heap bytes that this plan holds.
     pub fn footprint(&self) -> usize {
-        size_of_val(self.entries.as_slice())
+        self.root.footprint()
     }
 
-    fn runs(&self, position: usize, mut left: usize, mut visit: impl FnMut(isize, usize)) {
-        let Some(mut element) = position.checked_div(self.size) else { return };
-        let mut skip = position % self.size;
-        while left > 0 {
-            walk(&self.entries, self.extent.wrapping_mul(element as isize), &mut skip, &mut left, &mut visit);
-            element += 1;
+    /// Fills `out` with the message's bytes from `position` on. The first element's offset 0 is `memory[origin]`.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] unless every element that the range touches lies wholly in `memory`.
+    pub fn pack(&self, memory: &[u8], origin: usize, position: usize, out: &mut [u8]) -> Result<(), Error> {
+        self.check(memory.len(), origin, position, out.len())?;
+        // SAFETY: the range lies in `memory`, which the borrows keep apart from `out`.
+        unsafe { self.pack_raw(memory.as_ptr().wrapping_add(origin), position, out) };
+        Ok(())
+    }
+
+    /// Stores `bytes` as the message's bytes from `position` on. The first element's offset 0 is `memory[origin]`.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] unless every element that the range touches lies wholly in `memory`.
+    pub fn unpack(&self, memory: &mut [u8], origin: usize, position: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.check(memory.len(), origin, position, bytes.len())?;
+        // SAFETY: the range lies in `memory`, which the borrows keep apart from `bytes`.
+        unsafe { self.unpack_raw(memory.as_mut_ptr().wrapping_add(origin), position, bytes) };
+        Ok(())
+    }
+
+    fn check(&self, memory_len: usize, origin: usize, position: usize, len: usize) -> Result<(), Error> {
+        let holds = |byte: usize| {
+            // 128 bits hold the product of any index and extent; the sums can overflow only far outside any buffer.
+            let shift = byte.checked_div(self.size())? as i128 * self.extent as i128;
+            let start = shift.checked_add(origin as i128)?;
+            let (low, high) =
+                (start.checked_add(self.element.low as i128)?, start.checked_add(self.element.high as i128)?);
+            (low >= 0 && high <= memory_len as i128).then_some(())
+        };
+        // The elements between the first and the last lie between them in memory too.
+        let inside = || holds(position).and(holds(position.checked_add(len)? - 1));
+        if len == 0 { Ok(()) } else { inside().ok_or(Error::OutOfBounds) }
+    }
+
+    /// Fills `out` with the message's bytes from `position` on. The first element's offset 0 is `base`, which may be
+    /// null if the offsets are addresses. A plan of size 0 copies nothing.
+    ///
+    /// # Safety
+    /// The bytes of memory that the range names must be readable, must not be written meanwhile, and must not overlap
+    /// `out`. No other byte is read. `position + out.len()` must not overflow.
+    #[inline]
+    pub unsafe fn pack_raw(&self, base: *const u8, position: usize, out: &mut [u8]) {
+        if self.copies(out.len()) {
+            // SAFETY: the caller vouches for the range, and the root has no end.
+            unsafe { self.root.copy(anywhere(base), position, out.len(), &mut Packer::new(out.as_mut_ptr())) }
         }
     }
 
-    /// Fills `out` with the message's bytes from `position` on.
+    /// As [`Plan::pack_raw`], for an `out` that another core reads next and has read before, such as a piece of a
+    /// shared ring. On x86-64, 2 KiB or more are written past the caches, so that no line has to be won back from the
+    /// reader. The stores are ordered before any later one, as ordinary stores are.
     ///
     /// # Safety
-    /// Those bytes must be readable at their offsets from `base`.
-    pub unsafe fn pack_raw(&self, base: *const u8, position: usize, out: &mut [u8]) {
-        let mut to = out.as_mut_ptr();
-        // SAFETY: the caller vouches for the layout's bytes, and the runs add up to `out`.
-        self.runs(position, out.len(), |offset, len| unsafe {
-            to.copy_from_nonoverlapping(base.wrapping_offset(offset), len);
-            to = to.add(len);
-        });
+    /// As for [`Plan::pack_raw`].
+    #[inline]
+    pub unsafe fn pack_streaming_raw(&self, base: *const u8, position: usize, out: &mut [u8]) {
+        // SAFETY: the caller vouches for the range, and the root has no end.
+        unsafe {
+            if out.len() < FEWEST_STREAMED {
+                self.pack_raw(base, position, out);
+            } else if self.copies(out.len()) {
+                copy::pack_streaming(&self.root, anywhere(base), position, out);
+            }
+        }
     }
 
-    /// Stores `bytes` as the message's bytes from `position` on.
+    /// Stores `bytes` as the message's bytes from `position` on. The first element's offset 0 is `base`, which may be
+    /// null if the offsets are addresses. A plan of size 0 copies nothing.
     ///
     /// # Safety
-    /// Those bytes must be writable at their offsets from `base`.
+    /// The bytes of memory that the range names must be writable, must not be used meanwhile, and must not overlap
+    /// `bytes`. No other byte is read or written. `position + bytes.len()` must not overflow.
+    #[inline]
     pub unsafe fn unpack_raw(&self, base: *mut u8, position: usize, bytes: &[u8]) {
-        let mut from = bytes.as_ptr();
-        // SAFETY: the caller vouches for the layout's bytes, and the runs add up to `bytes`.
-        self.runs(position, bytes.len(), |offset, len| unsafe {
-            from.copy_to_nonoverlapping(base.wrapping_offset(offset), len);
-            from = from.add(len);
-        });
+        if !self.copies(bytes.len()) {
+            return;
+        }
+        // SAFETY: the caller vouches for the range, the root has no end, and these cursors only read.
+        unsafe {
+            if bytes.len() < FEWEST_PREFETCHED {
+                self.root.copy(anywhere(base), position, bytes.len(), &mut Unpacker::new(bytes.as_ptr()));
+            } else {
+                copy::unpack_prefetching(&self.root, anywhere(base), position, bytes);
+            }
+        }
     }
+
+    #[inline]
+    fn copies(&self, len: usize) -> bool {
+        len > 0 && self.size() > 0
+    }
+}
+
+/// `base`, free of its tie to one allocation: offsets may lead from it, or from null, into any other.
+#[inline]
+fn anywhere(base: *const u8) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(base.expose_provenance())
 }
