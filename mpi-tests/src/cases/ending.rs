@@ -1,0 +1,70 @@
+//! How jobs end. No barrier follows these cases.
+
+use std::{thread, time::Duration};
+
+use super::Case;
+use crate::{talk::*, wrapper::system};
+
+pub const CASES: &[Case] = &[
+    case!(freed_sends_outlive_their_senders_finalize).own_job(),
+    case!(no_traffic).staged(),
+    case!(last_words).ranks(3).staged(),
+    case!(one_message_to_self).ranks(1).staged(),
+    case!(a_send_to_a_dead_peer).staged(),
+    case!(a_long_wait_for_the_wrong_tag).staged(),
+];
+
+/// The sender frees its requests and finalizes, and the receiver turns up late (MPI 3.1, section 8.7).
+fn freed_sends_outlive_their_senders_finalize() {
+    if rank() == 0 {
+        thread::sleep(Duration::from_millis(300));
+    }
+    let small = (0..scaled(600)).map(|index| nth(&CLASSES[..3], index));
+    for (seed, len) in small.chain(CLASSES).enumerate() {
+        step!("message {seed}, {len} bytes");
+        if rank() == 0 { from(1, 1).get(len, seed) } else { drop(to(0, 1).isend(Mode::Standard, filled(len, seed))) }
+    }
+}
+
+fn no_traffic() {}
+
+/// Each rank goes into `MPI_Finalize` straight from a transfer, with acknowledgements still on their way.
+fn last_words() {
+    for (seed, len) in CLASSES.into_iter().rev().enumerate() {
+        step!("{len} bytes");
+        match rank() {
+            0 => [1, 2].into_iter().for_each(|sender| from(sender, 1).get(len, seed)),
+            1 => to(0, 1).put(len, seed),
+            _ => to(0, 1).send(Mode::Synchronous, &filled(len, seed)),
+        }
+    }
+}
+
+fn one_message_to_self() {
+    ring(&world(), 70_000, 0);
+}
+
+fn a_send_to_a_dead_peer() {
+    ring(&world(), 8, 0);
+    if rank() == 1 {
+        await_signal(0);
+        system::die_by_sigkill();
+    }
+    let mut send = to(1, 1).isend(Mode::Synchronous, filled(70_000, 0));
+    signal(1);
+    step!("waiting for a send to a dead peer");
+    assert_ne!(send.wait().error, 0, "a send that nobody received succeeded");
+    println!("the send failed");
+    system::exit_now(0); // `MPI_Finalize` would wait for the dead rank.
+}
+
+fn a_long_wait_for_the_wrong_tag() {
+    if rank() == 0 {
+        to(1, 4711).put(8, 0);
+        thread::sleep(Duration::from_millis(2500));
+        to(1, 4712).put(8, 1);
+    } else {
+        from(0, 4712).get(8, 1);
+        from(0, 4711).get(8, 0);
+    }
+}

@@ -1,0 +1,80 @@
+//! Runs every case under `mpirun`, and the tests that need a job set up in a special way.
+
+mod selection;
+mod surroundings;
+
+use std::{collections::BTreeMap, process::ExitCode, thread};
+
+use libtest_mimic::{Arguments, Trial};
+use rustmx_mpi_tests::{
+    Launcher, Layer,
+    cases::{self, Case, Isolation},
+    settings,
+};
+
+type Verdict = Result<(), String>;
+
+/// A test that sets up its own jobs.
+struct JobTest {
+    name: &'static str,
+    run: fn() -> Verdict,
+    only_shm: bool,
+}
+
+macro_rules! job_test {
+    ($function:ident) => {
+        $crate::JobTest { name: concat!(module_path!(), "::", stringify!($function)), run: $function, only_shm: false }
+    };
+    ($function:ident, only_shm) => {
+        $crate::JobTest { only_shm: true, ..job_test!($function) }
+    };
+}
+use job_test;
+
+fn launcher() -> Launcher {
+    Launcher::new(env!("CARGO_BIN_EXE_mpi-cases"))
+}
+
+/// A job that passes only if `cases`, which need the same number of ranks, all do.
+fn job(name: &str, cases: Vec<&'static Case>) -> Trial {
+    Trial::test(name, move || {
+        let names: Vec<_> = cases.iter().map(|case| case.name()).collect();
+        launcher().ranks(cases[0].ranks).pass(&names)?;
+        Ok(())
+    })
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // Most jobs keep two cores busy.
+    arguments.test_threads.get_or_insert(thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)));
+
+    let (mut trials, mut batches) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for case in cases::all().filter(|case| case.isolation != Isolation::Staged) {
+        let left_out = case.only_shm && !settings::uses_shm() || case.huge && settings::scale() > 1;
+        let trial = job(case.name(), vec![case]).with_ignored_flag(left_out);
+        let shares = settings::batched() && case.isolation == Isolation::Shareable && !left_out;
+        if shares && !arguments.is_filtered_out(&trial) {
+            batches.entry((case.ranks, case.threaded)).or_default().push(case);
+        } else {
+            trials.push(trial);
+        }
+    }
+    for test in selection::TESTS.iter().chain(surroundings::TESTS) {
+        let trial = Trial::test(test.name.trim_start_matches(concat!(module_path!(), "::")), || Ok((test.run)()?));
+        trials.push(trial.with_ignored_flag(test.only_shm && !settings::uses_shm()));
+    }
+    if !batches.is_empty() {
+        // The filters name cases, so they must not apply to the batches' names.
+        trials.retain(|trial| !arguments.is_filtered_out(trial));
+        (arguments.filter, arguments.skip) = (None, Vec::new());
+        for ((ranks, threaded), cases) in batches {
+            let name = format!("batch::{}_cases_on_{ranks}{}", cases.len(), if threaded { "_threaded" } else { "" });
+            trials.push(job(&name, cases));
+        }
+    }
+    if Layer::from_env() == Layer::Ob1 {
+        eprintln!("RUSTMX_TEST_LAYER is ob1: this run says nothing about rustmx.");
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,83 @@
+//! Containers, limits, and jobs that end abruptly.
+
+use rustmx_mpi_tests::settings;
+
+use crate::{JobTest, Verdict, job_test, launcher};
+
+pub const TESTS: &[JobTest] = &[
+    job_test!(denied_single_copy_is_silent, only_shm),
+    job_test!(each_rank_in_its_own_user_and_pid_namespace, only_shm),
+    job_test!(a_small_dev_shm_is_enough, only_shm),
+    job_test!(a_low_memlock_limit_is_enough, only_shm),
+    job_test!(sigkill_leaves_nothing_behind, only_shm),
+    job_test!(a_dead_peer_is_named),
+    job_test!(short_jobs_finalize_cleanly),
+];
+
+const TRAFFIC: &[&str] = &["memory::every_size_each_way"];
+
+/// It prints no more than a job that may copy. Open MPI itself prints a few lines in some installations.
+fn denied_single_copy_is_silent() -> Verdict {
+    let usual_lines = launcher().pass(TRAFFIC)?.output.lines().count();
+    for case in ["memory::single_copy_denied_from_the_start", "memory::single_copy_denied_later"] {
+        let outcome = launcher().pass(&[case])?;
+        outcome.require(outcome.output.lines().count() == usual_lines, "no message about it")?;
+    }
+    Ok(())
+}
+
+/// As under Apptainer. Every rank is process 1, so a rank that trusts its peer's pid reads its own memory.
+fn each_rank_in_its_own_user_and_pid_namespace() -> Verdict {
+    let contained = launcher().around_ranks(&["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]);
+    contained.pass(TRAFFIC)?;
+    // Without randomised addresses, it also finds what it expects at the peer's other addresses.
+    contained.around_ranks(&["setarch", "--addr-no-randomize"]).pass(TRAFFIC).map(drop)
+}
+
+/// A command that gives the job a container's 64 MiB `/dev/shm`, and counts what it leaves there and in System V.
+const PRIVATE_DEV_SHM: &[&str] = &[
+    "unshare",
+    "--mount",
+    "sh",
+    "-c",
+    r#"mount -t tmpfs -o size=64m tmpfs /dev/shm || exit
+    "$@"; status=$?
+    for _ in $(seq 50); do
+        left=$( (ls -A /dev/shm; tail -n +2 /proc/sysvipc/shm) | wc -l)
+        [ "$left" = 0 ] && break
+        sleep 0.1
+    done
+    echo "left behind: $left."; exit $status"#,
+    "sh",
+];
+
+fn a_small_dev_shm_is_enough() -> Verdict {
+    let job = launcher().ranks(12).around_mpirun(PRIVATE_DEV_SHM);
+    job.pass(&["crowd::all_to_all"])?.require_says(&["left behind: 0."])
+}
+
+/// A user namespace takes away root's licence to ignore the limit.
+fn a_low_memlock_limit_is_enough() -> Verdict {
+    launcher().around_ranks(&["prlimit", "--memlock=0", "unshare", "--map-root-user"]).pass(TRAFFIC).map(drop)
+}
+
+fn sigkill_leaves_nothing_behind() -> Verdict {
+    // Open MPI's own shared-memory BTL would leave its files.
+    let job = launcher().ranks(4).mca("btl", "self").around_mpirun(PRIVATE_DEV_SHM);
+    job.run(&["crowd::killed_mid_transfer"]).require_says(&["dying with", "left behind: 0."])
+}
+
+fn a_dead_peer_is_named() -> Verdict {
+    let outcome = launcher().options(&["--enable-recovery"]).run(&["ending::a_send_to_a_dead_peer"]);
+    outcome.require_says(&["the send failed"])?;
+    let names_it = |line: &str| line.contains("rustmx") && line.contains("rank 1");
+    outcome.require(outcome.output.lines().any(names_it), "rustmx to name rank 1")
+}
+
+fn short_jobs_finalize_cleanly() -> Verdict {
+    for turn in 0..30_usize.div_ceil(settings::scale()) {
+        let (case, ranks) = if turn % 5 == 4 { ("ending::no_traffic", 2) } else { ("ending::last_words", 3) };
+        launcher().ranks(ranks).pass(&[case])?;
+    }
+    Ok(())
+}
