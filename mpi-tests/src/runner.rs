@@ -43,7 +43,8 @@ fn run(cases: &[&'static Case]) {
     assert_eq!(job::layer(), expected, "the job runs on the wrong layer");
     job::return_errors();
 
-    let spawned = world().parent().is_some();
+    // Dropping the handle would disconnect from the parent.
+    let spawned = world().parent().map(std::mem::forget).is_some();
     let reports = rank() == 0 && !spawned;
     for case in cases {
         watchdog::enter_case(case.name());
