@@ -12,6 +12,9 @@ const WINDOW_COST: usize = 4;
 /// Choosing the moves for a run whose length is not known in advance, with some wrong guesses by the processor.
 const DISPATCH_COST: usize = 8;
 
+/// A body of more runs than this is long enough to pay for starting a kernel on each pass.
+const MOST_FIELDS: usize = 48;
+
 /// Plain moves, of up to 16 bytes each.
 fn move_cost(len: usize) -> usize {
     len.div_ceil(16).max(if len.is_power_of_two() { 1 } else { 2 })
@@ -39,8 +42,13 @@ impl Chooser {
             _ => {}
         }
         let size = body.iter().map(Entry::size).sum();
-        if size > LONGEST_UNIT || body.iter().map(Entry::run_count).sum::<usize>() > FEW_RUNS {
-            return Node::Loop { size, stride, body: Box::new(self.once(body)) };
+        if size > LONGEST_UNIT || body.iter().map(Entry::run_count).sum::<usize>() > MOST_FIELDS {
+            return match self.once(body) {
+                Node::Windows(windows) if body.iter().all(|entry| entry.as_run().is_some()) => {
+                    Node::Windows(windows.repeated(stride))
+                }
+                body => Node::Loop { size, stride, body: Box::new(body) },
+            };
         }
         let mut fields = SmallVec::<[Run; FEW_RUNS]>::new();
         body.iter().for_each(|entry| entry.each_run(0, &mut |run| fields.push(run)));

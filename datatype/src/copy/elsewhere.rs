@@ -20,6 +20,10 @@ impl Windows {
         Some(Self(proof))
     }
 
+    pub fn repeated(self, _: isize) -> Self {
+        self
+    }
+
     pub(super) unsafe fn copy<C: Cursor>(&self, _: *mut u8, _: usize, _: usize, _: &mut C) {
         match self.0 {}
     }

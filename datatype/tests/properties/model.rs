@@ -78,16 +78,19 @@ impl Model {
     fn spelt_out_repeat(&mut self, rng: &mut Rng, mut offset: isize) {
         let entry = |rng: &mut Rng| (rng.usize(1..20), [1, 1, 1, 2, 20][rng.usize(..5)], random_gap(rng));
         let pattern: Vec<_> = (0..rng.usize(1..5)).map(|_| entry(rng)).collect();
-        let flaw = rng.usize(..400);
+        let flaw = rng.usize(..200);
         for (index, &(mut len, mut count, mut gap)) in pattern.iter().cycle().take(rng.usize(..150)).enumerate() {
-            match rng.u8(..3) {
+            let mut stride = 24;
+            // Each flaw but the last leaves the next entry where the pattern wants it.
+            match rng.u8(..4) {
                 _ if index != flaw => {}
                 0 => (len, gap) = (len + 1, gap - 1),
-                1 => count += 1,
+                1 => (count, gap) = (count + 1, gap - stride),
+                2 => (stride, gap) = (stride + 1, gap + 1 - count as isize),
                 _ => gap += 1,
             }
-            self.blocks(offset, len, count, 24);
-            offset += (count as isize - 1) * 24 + len as isize + gap;
+            self.blocks(offset, len, count, stride);
+            offset += (count as isize - 1) * stride + len as isize + gap;
         }
     }
 }

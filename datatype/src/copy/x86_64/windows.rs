@@ -73,6 +73,11 @@ impl Windows {
         Some(Self { origin, table: table.into(), stride })
     }
 
+    /// The same table with another distance between its passes.
+    pub fn repeated(self, stride: isize) -> Self {
+        Self { stride, ..self }
+    }
+
     pub(in crate::copy) fn footprint(&self) -> usize {
         size_of_val(&*self.table)
     }
