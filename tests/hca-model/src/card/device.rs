@@ -1,0 +1,153 @@
+//! The devices, their addresses, and the way from one to another.
+
+use super::Card;
+use super::rules::{Breach, breach, require};
+use crate::abi::*;
+use crate::options::DeviceSpec;
+
+/// Mellanox, and its ConnectX-5.
+pub const PCI_VENDOR: u32 = 0x15b3;
+pub const PCI_DEVICE: u32 = 0x1017;
+/// A ConnectX-5 shows each port as a device of its own.
+pub const PORT: u8 = 1;
+/// Leaves empty entries on both link layers, as real tables do.
+pub const GID_TABLE_LEN: u8 = 8;
+/// RoCE v2 carries a UDP source port in the LID field, from this range up.
+const FIRST_UDP_PORT: u16 = 0xc000;
+/// Fields of `grh_gid_fl`, as libmlx5's `mlx5_create_ah` fills it.
+const AV_HAS_GRH: u32 = 1 << 30;
+const AV_GID_INDEX_SHIFT: u32 = 20;
+
+pub struct Device {
+    pub name: String,
+    pub spec: DeviceSpec,
+    pub up: bool,
+    index: u8,
+    /// Every device counts from the same numbers, so that a QPN or a key alone does not identify a peer.
+    pub next_qpn: u32,
+    pub next_key: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Gid {
+    pub raw: [u8; 16],
+    pub roce_v2: bool,
+}
+
+impl Gid {
+    pub fn is_ipv4(&self) -> bool {
+        std::net::Ipv6Addr::from(self.raw).to_ipv4_mapped().is_some()
+    }
+}
+
+impl Device {
+    pub fn new(index: u8, spec: DeviceSpec) -> Self {
+        // QPNs need all three bytes, and keys all four, so that truncation shows.
+        Self { name: format!("mlx5_{index}"), up: !spec.down, spec, index, next_qpn: 0x01_0200, next_key: 0x01_0000 }
+    }
+
+    /// Its two bytes differ, so that a wrong byte order shows.
+    pub fn lid(&self) -> u16 {
+        if self.spec.roce { 0 } else { 0x4001 + u16::from(self.index) }
+    }
+
+    pub fn mac(&self) -> [u8; 6] {
+        [0x02, 0, 0x5e, 0, self.spec.fabric, self.index + 1]
+    }
+
+    pub fn guid(&self) -> [u8; 8] {
+        let mac = self.mac();
+        [mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]]
+    }
+
+    /// On RoCE, the order is Linux's: link-local v1 and v2, and then IPv4 v1 and v2.
+    pub fn gid(&self, slot: u8) -> Option<Gid> {
+        let subnet = if self.spec.roce { 0 } else { u128::from(self.spec.fabric) << 64 };
+        let link_local = 0xfe80 << 112 | subnet | u128::from(u64::from_be_bytes(self.guid()));
+        let ipv4 = std::net::Ipv4Addr::new(198, 18, self.spec.fabric, self.index + 1).to_ipv6_mapped();
+        let raw = match (slot, self.spec.roce) {
+            (0, _) | (1, true) => link_local.to_be_bytes(),
+            (2 | 3, true) => ipv4.octets(),
+            _ => return None,
+        };
+        Some(Gid { raw, roce_v2: slot % 2 == 1 })
+    }
+
+    fn has_gid(&self, raw: [u8; 16]) -> bool {
+        (0..GID_TABLE_LEN).any(|slot| self.gid(slot).is_some_and(|gid| gid.raw == raw))
+    }
+}
+
+/// An address as a program gave it.
+#[derive(Clone, Copy, Default)]
+pub struct Address {
+    pub lid: u16,
+    pub service_level: u8,
+    /// The index of the source GID, and the destination GID.
+    pub global: Option<(u8, [u8; 16])>,
+    /// Only in a WQE. The kernel finds it for a connected QP.
+    pub mac: Option<[u8; 6]>,
+}
+
+impl Address {
+    pub fn of_qp(path: &ib_uverbs_qp_dest) -> Self {
+        let global = (path.is_global != 0).then_some((path.sgid_index, path.dgid));
+        Self { lid: path.dlid, service_level: path.sl, global, mac: None }
+    }
+
+    pub fn of_wqe(av: &mlx5_wqe_av, roce: bool) -> Self {
+        let word = u32::from_be(av.grh_gid_fl);
+        let is_global = if roce { av.rgid != [0; 16] } else { word & AV_HAS_GRH != 0 };
+        let global = is_global.then_some(((word >> AV_GID_INDEX_SHIFT) as u8, av.rgid));
+        Self { lid: u16::from_be(av.rlid), service_level: av.stat_rate_sl & 0xf, global, mac: roce.then_some(av.rmac) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub from: usize,
+    pub to: usize,
+    pub service_level: u8,
+    /// The source and the destination.
+    pub gids: Option<(Gid, Gid)>,
+}
+
+impl Card {
+    pub(super) fn source_gid(&self, from: usize, address: &Address) -> Result<Option<Gid>, Breach> {
+        let device = &self.devices[from];
+        let Some((slot, _)) = address.global else {
+            require!(!device.spec.grh_required, Grh, "this port needs a GRH, and the address has none");
+            return Ok(None);
+        };
+        device.gid(slot).map(Some).ok_or_else(|| breach!(Grh, "source GID index {slot} is an empty entry"))
+    }
+
+    /// Finds the port that an address names. A fabric would drop a packet to nowhere, and say nothing.
+    pub(super) fn route(&self, from: usize, address: &Address) -> Result<Route, Breach> {
+        let source = self.source_gid(from, address)?;
+        let gids = source.zip(address.global).map(|(source, (_, raw))| (source, Gid { raw, ..source }));
+        let (roce, lid) = (self.devices[from].spec.roce, address.lid);
+        let named = |device: &Device| {
+            device.spec.roce == roce
+                && (roce || device.lid() == lid)
+                && gids.is_none_or(|(_, to)| device.has_gid(to.raw))
+        };
+        let to = self.devices.iter().position(named).ok_or_else(|| {
+            let gid = gids.map(|(_, to)| format!(" and GID {}", std::net::Ipv6Addr::from(to.raw)));
+            breach!(Address, "no port on this link layer has LID {lid:#x}{}", gid.unwrap_or_default())
+        })?;
+        if let Some((source, target)) = gids {
+            require!(source.is_ipv4() == target.is_ipv4(), Address, "one GID is IPv4 and the other IPv6");
+            if let Some(mac) = address.mac {
+                require!(mac == self.devices[to].mac(), Address, "MAC {mac:02x?} does not go with the GID");
+                require!(!source.roce_v2 || lid >= FIRST_UDP_PORT, Address, "UDP source port {lid:#x} is too low");
+            }
+        }
+        Ok(Route { from, to, service_level: address.service_level, gids })
+    }
+
+    pub(super) fn is_cabled(&self, route: &Route) -> bool {
+        let (from, to) = (&self.devices[route.from], &self.devices[route.to]);
+        from.up && to.up && from.spec.fabric == to.spec.fabric
+    }
+}

@@ -1,0 +1,116 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+use crate::card::faults::{Plan, probability};
+use crate::card::rules::Rule;
+
+/// Runs a command with software ConnectX-5 cards present. See docs/hca-model.md.
+#[derive(Parser)]
+#[command(name = "run")]
+pub struct Options {
+    /// Adds a device: any of ib, roce, down, no-dc, grh, mtu=BYTES, max-msg=SIZE and fabric=N, joined by commas
+    #[arg(long = "device", value_name = "SPEC", value_parser = DeviceSpec::parse, default_value = "ib")]
+    pub devices: Vec<DeviceSpec>,
+    /// Limits the memory that each process may register
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memlock: Option<u64>,
+    /// Injects a fault: NAME=PROBABILITY, or NAME@N for its Nth chance
+    #[arg(long = "fault", value_name = "PLAN", value_parser = Plan::parse)]
+    pub faults: Vec<Plan>,
+    /// Seeds faults, delays and the order in which queues are served
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+    /// The longest that the card holds back a request, a delivery or a completion
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "100us")]
+    pub lag: Duration,
+    /// How often it holds one back [default: 0.02, or 0 when stepped]
+    #[arg(long, value_name = "PROBABILITY", value_parser = probability)]
+    pub lag_rate: Option<f64>,
+    /// Gives up on a silent peer after this long, if the QP's own timeout and retry count allow longer
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub retry_time: Option<Duration>,
+    /// Makes the card work only in steps
+    #[arg(long, value_name = "WHEN", ignore_case = true)]
+    pub step: Option<Stepping>,
+    /// Answers a breach of these rules as a card would, and goes on
+    #[arg(long, value_name = "RULE", value_delimiter = ',', ignore_case = true)]
+    pub allow: Vec<Rule>,
+    /// Writes the counters to this file after the run
+    #[arg(long, value_name = "FILE")]
+    pub counters: Option<PathBuf>,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Stepping {
+    /// At hca_model_step(), on a virtual clock
+    Manual,
+    /// Also on entry to opal_progress and ucp_worker_progress, on the real clock
+    Progress,
+}
+
+#[derive(Clone)]
+pub struct DeviceSpec {
+    pub roce: bool,
+    pub down: bool,
+    pub dc: bool,
+    pub grh_required: bool,
+    pub mtu: u64,
+    pub max_message: u64,
+    pub fabric: u8,
+}
+
+/// What a ConnectX-5 reports as `max_msg_sz`.
+const MAX_MESSAGE: u64 = 1 << 30;
+
+impl DeviceSpec {
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut spec = Self {
+            roce: false,
+            down: false,
+            dc: true,
+            grh_required: false,
+            mtu: 0,
+            max_message: MAX_MESSAGE,
+            fabric: 0,
+        };
+        for word in text.to_lowercase().split(',') {
+            match word.split_once('=').map_or((word.trim(), ""), |(name, value)| (name.trim(), value.trim())) {
+                ("ib", "") => spec.roce = false,
+                ("roce", "") => spec.roce = true,
+                ("down", "") => spec.down = true,
+                ("no-dc", "") => spec.dc = false,
+                ("grh", "") => spec.grh_required = true,
+                ("mtu", value) => match size(value)? {
+                    mtu @ (256 | 512 | 1024 | 2048 | 4096) => spec.mtu = mtu,
+                    _ => return Err("mtu must be 256, 512, 1024, 2048 or 4096".into()),
+                },
+                ("max-msg", value) => match size(value)? {
+                    max @ 1..=MAX_MESSAGE => spec.max_message = max,
+                    _ => return Err("max-msg must be from 1 to 1g".into()),
+                },
+                ("fabric", value) => spec.fabric = value.parse().map_err(|_| "fabric must be from 0 to 255")?,
+                _ => return Err(format!("'{word}' is none of ib, roce, down, no-dc, grh, mtu=, max-msg= and fabric=")),
+            }
+        }
+        if spec.mtu == 0 {
+            // 1024 is what fits a 1500-byte Ethernet frame.
+            spec.mtu = if spec.roce { 1024 } else { 4096 };
+        }
+        spec.grh_required |= spec.roce;
+        Ok(spec)
+    }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim())
+        .map_err(|_| format!("'{text}' is not a size like 64k"))
+}
