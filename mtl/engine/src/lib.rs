@@ -1,0 +1,225 @@
+//! Internal to rustmx, with no stable interface: MPI's point-to-point rules over any [`Transport`].
+//!
+//! An operation owns its [`Buffer`] until [`Engine::next_completion`] hands it back, so the caller acts on
+//! completions only after its borrow of the engine has ended.
+
+mod arrival;
+mod budget;
+mod buffer;
+mod cancel;
+mod failure;
+pub mod matching;
+mod outgoing;
+mod peers;
+mod receive;
+mod remote;
+mod rendezvous;
+mod send;
+mod slab;
+mod watch;
+mod wire;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustmx_transport::{Directory, Exposure, PeerId, PeerName, Transport};
+
+pub use buffer::{Buffer, copy_short};
+pub use matching::{Envelope, MAX_CONTEXT, Pattern};
+pub use wire::WIRE_VERSION;
+
+use budget::Budget;
+use matching::Matcher;
+use peers::Peers;
+use receive::{Message, Receive};
+use rendezvous::Stalls;
+use send::Send;
+use slab::{Handle, Slab};
+use watch::Watch;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Bytes of unexpected messages past which senders are told to keep their payloads.
+    pub unexpected_limit: usize,
+    /// How long a sender may send no fragment before the receiver reads the message itself.
+    pub stall: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        // The stall outlasts a sender's page faults and interrupts, and is short beside a time slice.
+        Self { unexpected_limit: 256 << 20, stall: Duration::from_micros(100) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standard,
+    /// Completes only once a receive has matched.
+    Synchronous,
+}
+
+/// Names an operation until it completes, and nothing afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SendId(pub u64);
+
+/// Names an operation until it completes, and nothing afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReceiveId(pub u64);
+
+/// A message that [`Engine::claim`] took out of matching.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MessageId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub source: u32,
+    pub tag: i32,
+    /// As sent. A shorter buffer took the bytes that fit.
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Sent,
+    Received(Status),
+    Cancelled,
+    /// [`Engine::failure`] has the cause.
+    Failed(PeerId),
+}
+
+#[derive(Debug)]
+pub struct Completion<B> {
+    pub buffer: B,
+    pub outcome: Outcome,
+}
+
+pub struct Engine<T, B> {
+    // Dropped first, since it may still read or write the buffers that `state` owns.
+    transport: T,
+    state: State<B>,
+}
+
+/// All of the engine but its transport: what an arriving frame may change.
+struct State<B> {
+    peers: Peers,
+    matcher: Matcher,
+    sends: Slab<Send<B>>,
+    receives: Slab<Receive<B>>,
+    messages: Slab<Message>,
+    /// Senders still waiting on messages whose context closed: they can only cancel.
+    orphans: hashbrown::HashSet<(PeerId, Handle)>,
+    completions: VecDeque<Completion<B>>,
+    chores: VecDeque<Chore>,
+    budget: Budget,
+    stalls: Stalls,
+    watch: Watch,
+}
+
+/// Work that needs the transport, found while the transport was lending a frame.
+enum Chore {
+    Fetch(Handle),
+    Withdraw(PeerId, Exposure),
+    Abandon(PeerId),
+}
+
+impl<T: Transport, B: Buffer> Engine<T, B> {
+    pub fn new(transport: T, directory: Box<dyn Directory>, options: Options) -> Self {
+        let state = State {
+            peers: Peers::new(directory),
+            matcher: Matcher::default(),
+            sends: Slab::default(),
+            receives: Slab::default(),
+            messages: Slab::default(),
+            orphans: hashbrown::HashSet::new(),
+            completions: VecDeque::new(),
+            chores: VecDeque::new(),
+            budget: Budget::new(options.unexpected_limit),
+            stalls: Stalls::new(options.stall),
+            watch: Watch::default(),
+        };
+        Self { transport, state }
+    }
+
+    pub fn transport(&self) -> &T {
+        &self.transport
+    }
+
+    /// The id to send to. Nothing is looked up or connected until the first send.
+    pub fn peer(&mut self, name: PeerName) -> PeerId {
+        self.state.peers.identify(name)
+    }
+
+    /// Messages may arrive before a context's first opening, and wait for it.
+    pub fn open_context(&mut self, context: u32) {
+        self.state.matcher.open(context);
+    }
+
+    /// Drops the context's unreceived messages, and any that arrive before its id is opened again.
+    pub fn close_context(&mut self, context: u32) {
+        self.state.close_context(context);
+        self.settle();
+    }
+
+    /// Moves messages along, and returns zero only if nothing happened.
+    #[inline]
+    pub fn progress(&mut self) -> usize {
+        let events = self.transport.poll(&mut self.state) + self.settle();
+        if self.state.watch.is_due(events) {
+            self.look_around();
+        }
+        events
+    }
+
+    #[inline]
+    pub fn next_completion(&mut self) -> Option<Completion<B>> {
+        self.state.completions.pop_front()
+    }
+
+    #[inline]
+    pub fn has_completions(&self) -> bool {
+        !self.state.completions.is_empty()
+    }
+
+    /// Makes progress, and says whether dropping the engine now would lose no frame.
+    pub fn flush(&mut self) -> bool {
+        self.progress();
+        !self.state.peers.any_backlog() && self.transport.flush()
+    }
+
+    /// Does what arrivals and new operations have left for the transport.
+    #[inline]
+    fn settle(&mut self) -> usize {
+        let state = &self.state;
+        if state.chores.is_empty() && !state.peers.any_backlog() && state.stalls.is_idle() {
+            return 0;
+        }
+        self.work()
+    }
+
+    #[inline(never)]
+    fn work(&mut self) -> usize {
+        let mut events = self.rescue_stalled();
+        loop {
+            while let Some(chore) = self.state.chores.pop_front() {
+                events += 1;
+                match chore {
+                    Chore::Fetch(receive) => self.fetch(receive),
+                    Chore::Withdraw(reader, exposure) => self.transport.withdraw(reader, exposure),
+                    Chore::Abandon(peer) => self.abandon(peer),
+                }
+            }
+            events += self.pump_backlogs();
+            if self.state.chores.is_empty() {
+                return events;
+            }
+        }
+    }
+}
+
+impl<B> State<B> {
+    #[inline]
+    fn complete(&mut self, buffer: B, outcome: Outcome) {
+        self.completions.push_back(Completion { buffer, outcome });
+    }
+}

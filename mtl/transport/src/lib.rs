@@ -69,6 +69,10 @@ pub trait Transport {
         Err(ReadFailed)
     }
 
+    /// Called about once a second for a connected peer that operations wait on. A transport that can tell for
+    /// nothing that the peer is gone has a later poll say so.
+    fn check(&mut self, _peer: PeerId) {}
+
     /// Hurries outstanding frames along, and says whether dropping the transport now would lose none.
     /// The caller polls between calls, and gives up after a while: peers may be gone.
     fn flush(&mut self) -> bool {

@@ -20,7 +20,7 @@ impl Loopback {
         // Past this, looking for the receive and copying once beats copying twice through a frame.
         min_piece: 256,
         // Programs that send to themselves before they post the receive count on about this much.
-        eager_limit: 64 << 10,
+        eager_limit: 8 << 10,
         reads: Reads::Never,
         same_process: true,
     };

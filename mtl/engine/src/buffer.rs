@@ -1,0 +1,99 @@
+//! The memory that an operation sends from or receives into.
+
+/// A message's bytes in packed order, however they lie in memory.
+///
+/// Unless a buffer is contiguous, the engine visits it once, from the start and in order.
+///
+/// # Safety
+/// The memory behind `as_slice` and `as_mut_slice` must stay where it is while the buffer lives, even as the
+/// buffer itself moves: peers and cards reach it between calls.
+#[allow(unsafe_code)]
+pub unsafe trait Buffer {
+    fn size(&self) -> usize;
+
+    /// All of it, if it is contiguous.
+    fn as_slice(&self) -> Option<&[u8]>;
+
+    /// All of it, if it is contiguous. Asked of receive buffers only.
+    fn as_mut_slice(&mut self) -> Option<&mut [u8]>;
+
+    /// Fills `out` from `position` and returns the length written, which falls short only rather than
+    /// split an element of at most 64 bytes.
+    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize;
+
+    fn unpack(&mut self, position: usize, bytes: &[u8]);
+}
+
+// SAFETY: a vector's heap block does not move with it, and the engine never resizes one.
+#[allow(unsafe_code)]
+unsafe impl Buffer for Vec<u8> {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn as_slice(&self) -> Option<&[u8]> {
+        Some(self)
+    }
+
+    fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        Some(self)
+    }
+
+    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize {
+        out.copy_from_slice(&self[position..][..out.len()]);
+        out.len()
+    }
+
+    fn unpack(&mut self, position: usize, bytes: &[u8]) {
+        self[position..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// Unpacks as much of `bytes` as fits.
+#[inline]
+pub(crate) fn unpack_clipped(buffer: &mut impl Buffer, position: usize, bytes: &[u8]) {
+    let fits = bytes.len().min(buffer.size().saturating_sub(position));
+    if fits > 0 {
+        buffer.unpack(position, &bytes[..fits]);
+    }
+}
+
+/// Copies the bytes that fit, once where either side is contiguous.
+pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
+    /// Stays in the first-level cache between the two copies.
+    const BOUNCE: usize = 8 << 10;
+
+    if let Some(bytes) = from.as_slice() {
+        return unpack_clipped(to, 0, bytes);
+    }
+    let wanted = from.size().min(to.size());
+    let mut position = to.as_mut_slice().filter(|_| wanted > 0).map_or(0, |out| from.pack(0, &mut out[..wanted]));
+    if position < wanted {
+        let mut bounce = [0; BOUNCE];
+        while position < wanted {
+            let len = from.pack(position, &mut bounce[..BOUNCE.min(from.size() - position)]);
+            unpack_clipped(to, position, &bounce[..len]);
+            position += len;
+        }
+    }
+}
+
+/// `to.copy_from_slice(from)`, without the call to `memcpy` that costs more than a short payload's copy.
+#[inline(always)]
+pub fn copy_short(from: &[u8], to: &mut [u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
+        let tail = from.len() - N;
+        let ends: [[u8; N]; 2] = [from[..N].try_into().expect("N bytes"), from[tail..].try_into().expect("N bytes")];
+        to[..N].copy_from_slice(&ends[0]);
+        to[tail..].copy_from_slice(&ends[1]);
+    }
+
+    let to = &mut to[..from.len()];
+    match from.len() {
+        8..=16 => both_ends::<8>(from, to),
+        4..8 => both_ends::<4>(from, to),
+        17..=32 => both_ends::<16>(from, to),
+        _ => to.copy_from_slice(from),
+    }
+}

@@ -1,0 +1,66 @@
+//! What a message says of itself, and what a receive asks for.
+
+/// The wire gives a context 24 bits.
+pub const MAX_CONTEXT: u32 = (1 << 24) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The communicator.
+    pub context: u32,
+    /// The sender's rank in it.
+    pub source: u32,
+    /// Negative tags are the MPI library's own.
+    pub tag: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    pub context: u32,
+    pub source: u32,
+    pub tag: i32,
+}
+
+/// Which of source and tag a pattern leaves open, as a number below [`KINDS`].
+pub(super) type Kind = usize;
+pub(super) const KINDS: usize = 4;
+const OPEN_SOURCE: Kind = 1;
+const OPEN_TAG: Kind = 2;
+
+impl Pattern {
+    pub const ANY_SOURCE: u32 = u32::MAX;
+    /// Matches every tag but the negative ones.
+    pub const ANY_TAG: i32 = -1;
+
+    #[inline]
+    pub fn matches(self, envelope: Envelope) -> bool {
+        (self.source == envelope.source || self.source == Self::ANY_SOURCE)
+            && if self.tag == Self::ANY_TAG { envelope.tag >= 0 } else { self.tag == envelope.tag }
+    }
+
+    #[inline]
+    pub(super) fn kind(self) -> Kind {
+        usize::from(self.source == Self::ANY_SOURCE) * OPEN_SOURCE + usize::from(self.tag == Self::ANY_TAG) * OPEN_TAG
+    }
+}
+
+impl std::hash::Hash for Pattern {
+    /// One word, so one round of the hasher.
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        let spread_context = u64::from(self.context).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        hasher.write_u64((u64::from(self.source) << 32 | u64::from(self.tag as u32)) ^ spread_context);
+    }
+}
+
+impl Envelope {
+    /// The one pattern of this kind that matches, if there is one.
+    #[inline]
+    pub(super) fn pattern(self, kind: Kind) -> Option<Pattern> {
+        let pattern = Pattern {
+            context: self.context,
+            source: if kind & OPEN_SOURCE == 0 { self.source } else { Pattern::ANY_SOURCE },
+            tag: if kind & OPEN_TAG == 0 { self.tag } else { Pattern::ANY_TAG },
+        };
+        pattern.matches(self).then_some(pattern)
+    }
+}

@@ -1,0 +1,197 @@
+//! Starts receives and probes, and pairs a receive with its message.
+
+use rustmx_transport::{PeerId, RemoteKey, Transport};
+use smallvec::SmallVec;
+
+use crate::buffer::unpack_clipped;
+use crate::peers::{Arriving, Health};
+use crate::slab::Handle;
+use crate::wire::{Announcement, Control};
+use crate::{Buffer, Chore, Engine, Envelope, MessageId, Outcome, Pattern, ReceiveId, State, Status};
+
+pub struct Receive<B> {
+    pub buffer: B,
+    pub pattern: Pattern,
+    /// Present once it has matched a message that is not all here.
+    pub transfer: Option<Box<Transfer>>,
+}
+
+pub struct Transfer {
+    pub peer: PeerId,
+    pub status: Status,
+    /// The send that waits for our answer.
+    pub send: Option<Handle>,
+    /// Whether that answer is `Done`. A sender that gave no key finishes by itself once it has been pulled.
+    pub owes_done: bool,
+    /// Empty if there is none, or it has failed us.
+    pub key: RemoteKey,
+    /// Frames have brought the bytes before this.
+    pub front: usize,
+    /// Frames need bring nothing from here on: it does not fit, or remote reads cover it.
+    pub back: usize,
+    /// The length of the read in flight, which starts at `back`.
+    pub reading: usize,
+}
+
+/// A message that arrived before its receive.
+pub struct Message {
+    pub peer: PeerId,
+    pub announcement: Announcement,
+    pub offered: bool,
+    /// The payload so far, or the key of an offer.
+    pub bytes: SmallVec<[u8; 32]>,
+}
+
+impl<B> Receive<B> {
+    #[inline(always)]
+    pub fn into_unmatched(self) -> B {
+        debug_assert!(self.transfer.is_none());
+        // There is nothing to free, and saying so spares the short path its drop code.
+        std::mem::forget(self.transfer);
+        self.buffer
+    }
+}
+
+impl Status {
+    #[inline]
+    pub(crate) fn of(envelope: Envelope, len: usize) -> Self {
+        Self { source: envelope.source, tag: envelope.tag, len }
+    }
+}
+
+impl Message {
+    fn status(&self) -> Status {
+        Status::of(self.announcement.envelope, self.announcement.len)
+    }
+}
+
+impl<T: Transport, B: Buffer> Engine<T, B> {
+    /// Starts a receive. It never waits and never refuses: trouble comes as its outcome.
+    #[inline(always)]
+    pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
+        let state = &mut self.state;
+        if let Some(message) = state.matcher.find_message(pattern) {
+            state.matcher.remove_message(pattern.context, message);
+            return self.receive_waiting(message, buffer);
+        }
+        let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
+        state.matcher.add_receive(pattern, receive.slot());
+        if !state.peers.failures.is_empty() {
+            state.fail_if_source_failed(receive);
+        }
+        ReceiveId(receive.bits())
+    }
+
+    /// The message that a receive would take now.
+    pub fn probe(&mut self, pattern: Pattern) -> Option<Status> {
+        let message = self.state.matcher.find_message(pattern)?;
+        Some(self.state.messages.at(message).1.status())
+    }
+
+    /// Like `probe`, but only [`Self::receive_claimed`] can receive the message afterwards.
+    pub fn claim(&mut self, pattern: Pattern) -> Option<(MessageId, Status)> {
+        let slot = self.state.matcher.find_message(pattern)?;
+        self.state.matcher.remove_message(pattern.context, slot);
+        let (handle, message) = self.state.messages.at(slot);
+        Some((MessageId(handle.bits()), message.status()))
+    }
+
+    /// # Panics
+    /// If the message has been received already.
+    pub fn receive_claimed(&mut self, message: MessageId, buffer: B) -> ReceiveId {
+        let message = Handle::from_bits(message.0).filter(|&message| self.state.messages.get_mut(message).is_some());
+        self.receive_waiting(message.expect("a claimed message is received once").slot(), buffer)
+    }
+
+    #[inline(never)]
+    fn receive_waiting(&mut self, slot: u32, mut buffer: B) -> ReceiveId {
+        let state = &mut self.state;
+        let (handle, message) = state.messages.at(slot);
+        let Message { peer, announcement, offered, .. } = *message;
+        let mut id = ReceiveId(0);
+        if !offered && announcement.send.is_none() && message.bytes.len() == announcement.len {
+            unpack_clipped(&mut buffer, 0, &message.bytes);
+            let status = message.status();
+            state.complete(buffer, Outcome::Received(status));
+        } else {
+            let bytes = std::mem::take(&mut message.bytes);
+            let Envelope { context, source, tag } = announcement.envelope;
+            let pattern = Pattern { context, source, tag };
+            let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
+            if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
+                state.peers[peer].arriving = None;
+            }
+            state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
+            id = ReceiveId(receive.bits());
+        }
+        state.drop_message(slot);
+        if !self.state.chores.is_empty() || self.state.peers.any_backlog() {
+            self.work();
+        }
+        id
+    }
+}
+
+impl<B: Buffer> State<B> {
+    /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.
+    pub(crate) fn start_transfer(
+        &mut self,
+        slot: u32,
+        peer: PeerId,
+        message: Announcement,
+        offered: bool,
+        bytes: &[u8],
+    ) {
+        let (handle, receive) = self.receives.at(slot);
+        let (key, payload) = if offered { (bytes, &[][..]) } else { (&[][..], bytes) };
+        unpack_clipped(&mut receive.buffer, 0, payload);
+        // An eager message's pieces all come, whether or not they fit.
+        let back = if offered { message.len.min(receive.buffer.size()) } else { message.len };
+        receive.transfer = Some(Box::new(Transfer {
+            peer,
+            status: Status::of(message.envelope, message.len),
+            send: message.send,
+            owes_done: true,
+            key: RemoteKey::from_slice(key),
+            front: payload.len(),
+            back,
+            reading: 0,
+        }));
+        if payload.len() == back || self.peers[peer].health != Health::Sound {
+            self.finish_transfer(handle);
+        } else if offered {
+            self.chores.push_back(Chore::Fetch(handle));
+        } else {
+            self.peers[peer].arriving = Some(Arriving::Receive(handle));
+        }
+    }
+
+    /// Ends a matched receive with no read in flight. If bytes are missing, its peer has failed.
+    pub(crate) fn finish_transfer(&mut self, receive: Handle) {
+        let Receive { buffer, transfer, .. } = self.receives.take(receive.slot());
+        let transfer = transfer.expect("a matched receive");
+        assert_eq!(transfer.reading, 0, "the transport still writes to this buffer");
+        if transfer.front < transfer.back {
+            return self.complete(buffer, Outcome::Failed(transfer.peer));
+        }
+        if let Some(send) = transfer.send.filter(|_| transfer.owes_done) {
+            self.peers.tell(transfer.peer, Control::Done(send));
+        }
+        self.complete(buffer, Outcome::Received(transfer.status));
+    }
+
+    /// A matched receive's buffer and transfer, unless it has finished.
+    #[inline]
+    pub(crate) fn transfer(&mut self, receive: Handle) -> Option<(&mut B, &mut Transfer)> {
+        let receive = self.receives.get_mut(receive)?;
+        Some((&mut receive.buffer, receive.transfer.as_deref_mut()?))
+    }
+
+    pub(crate) fn close_context(&mut self, context: u32) {
+        for slot in self.matcher.close(context) {
+            let Message { peer, announcement, .. } = *self.messages.at(slot).1;
+            self.orphans.extend(announcement.send.map(|send| (peer, send)));
+            self.drop_message(slot);
+        }
+    }
+}

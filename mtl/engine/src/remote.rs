@@ -1,0 +1,34 @@
+//! Lets a transport reach buffers between calls.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, Transport};
+
+use crate::Buffer;
+use crate::slab::Handle;
+
+/// The send keeps its buffer until the exposure is withdrawn: see `State::finish_send`.
+pub fn expose(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buffer) -> Option<(Exposure, RemoteKey)> {
+    let bytes = buffer.as_slice()?;
+    // SAFETY: `Buffer` keeps the bytes in place. The call that finishes the send also withdraws the exposure, before
+    // the caller can take the buffer back, and the engine drops its transport before its buffers.
+    unsafe { transport.expose(reader, Region::new(bytes.as_ptr(), bytes.len())) }
+}
+
+/// The receive keeps its buffer, and leaves `range` alone, until the read finishes: see `Transfer::reading`.
+pub fn read(
+    transport: &mut impl Transport,
+    from: PeerId,
+    key: &[u8],
+    buffer: &mut impl Buffer,
+    range: Range<usize>,
+    receive: Handle,
+) -> Result<(), ReadFailed> {
+    let offset = range.start;
+    let target = &mut buffer.as_mut_slice().ok_or(ReadFailed)?[range];
+    let target = Region::new(target.as_mut_ptr(), target.len());
+    // SAFETY: `Buffer` keeps the bytes in place. No receive finishes, even by failure, with a read in flight,
+    // fragments are clipped to end before the range, and the engine drops its transport before its buffers.
+    unsafe { transport.read(from, key, offset, target, ReadToken(receive.bits())) }
+}

@@ -1,0 +1,177 @@
+//! The receiver's side of an offered message.
+//!
+//! Pulled fragments fill the buffer from the front, and remote reads from the back. Usually one of the two does it all.
+//! When a sender stalls, reads take over until it wakes or they meet its fragments.
+
+use std::time::{Duration, Instant};
+
+use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
+
+use crate::arrival::Violation;
+use crate::peers::Health;
+use crate::slab::Handle;
+use crate::wire::Control;
+use crate::{Buffer, Engine, Outcome, State, buffer, remote};
+
+/// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
+const RESCUE_LEN: usize = 512 << 10;
+
+/// Pulled receives that could be read instead.
+pub struct Stalls {
+    patience: Duration,
+    next_check: Instant,
+    watched: Vec<Watched>,
+}
+
+struct Watched {
+    receive: Handle,
+    /// The sender's count of fragments at the last check.
+    fragments: Option<u32>,
+}
+
+impl Stalls {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, next_check: Instant::now(), watched: Vec::new() }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.watched.is_empty()
+    }
+}
+
+impl<T: Transport, B: Buffer> Engine<T, B> {
+    /// Chooses how a newly matched offer's payload will come.
+    pub(crate) fn fetch(&mut self, receive: Handle) {
+        let Some((_, transfer)) = self.state.transfer(receive) else { return };
+        let peer = transfer.peer;
+        let Some(route) = self.route(peer) else { return };
+        if route.same_process {
+            return self.state.copy_from_self(receive);
+        }
+        let (buffer, transfer) = self.state.transfer(receive).expect("still matched");
+        transfer.owes_done = !transfer.key.is_empty();
+        if buffer.as_slice().is_none() || route.reads == Reads::Never {
+            transfer.key.clear();
+        }
+        if matches!(route.reads, Reads::From(_)) && self.read_back(receive, usize::MAX) {
+            return;
+        }
+        if !self.state.pull(receive) {
+            self.state.stalls.watched.push(Watched { receive, fragments: None });
+        }
+    }
+
+    /// Starts to read up to `most` of the last missing bytes, if that can be done.
+    fn read_back(&mut self, receive: Handle, most: usize) -> bool {
+        let (buffer, transfer) = self.state.transfer(receive).expect("a matched receive");
+        let range = transfer.back.saturating_sub(most).max(transfer.front)..transfer.back;
+        let key = &transfer.key;
+        if key.is_empty()
+            || remote::read(&mut self.transport, transfer.peer, key, buffer, range.clone(), receive).is_err()
+        {
+            transfer.key.clear();
+            return false;
+        }
+        (transfer.back, transfer.reading) = (range.start, range.len());
+        true
+    }
+
+    /// Starts a read from a sender that has sent no fragment since the last check.
+    pub(crate) fn rescue_stalled(&mut self) -> usize {
+        if self.state.stalls.is_idle() {
+            return 0;
+        }
+        let now = Instant::now();
+        if now < self.state.stalls.next_check {
+            return 0;
+        }
+        let mut watched = std::mem::take(&mut self.state.stalls.watched);
+        let mut rescuing = false;
+        let mut started = 0;
+        watched.retain_mut(|Watched { receive, fragments }| {
+            if rescuing {
+                return true;
+            }
+            let Some((_, transfer)) = self.state.transfer(*receive) else { return false };
+            let (peer, reading) = (transfer.peer, transfer.reading > 0);
+            let count = Some(self.state.peers[peer].fragments);
+            if std::mem::replace(fragments, count) != count || reading {
+                return true;
+            }
+            rescuing = self.read_back(*receive, RESCUE_LEN);
+            started += usize::from(rescuing);
+            rescuing
+        });
+        let stalls = &mut self.state.stalls;
+        stalls.watched = watched;
+        // One read at a time, with a poll between, shows whether the sender has woken.
+        stalls.next_check = if rescuing { now } else { now + stalls.patience };
+        started
+    }
+}
+
+impl<B: Buffer> State<B> {
+    /// Asks the sender for the missing bytes, and says whether only the sender can supply them.
+    fn pull(&mut self, receive: Handle) -> bool {
+        let (_, transfer) = self.transfer(receive).expect("a matched receive");
+        let send = transfer.send.expect("an offer names its send");
+        let (peer, keyless) = (transfer.peer, transfer.key.is_empty());
+        let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back };
+        self.peers.tell(peer, pull);
+        keyless
+    }
+
+    fn copy_from_self(&mut self, handle: Handle) {
+        let receive = self.receives.get_mut(handle).expect("a matched receive");
+        let transfer = receive.transfer.as_mut().expect("a matched receive");
+        let send = transfer.send.take().expect("an offer names its send");
+        buffer::copy(&mut self.sends.get_mut(send).expect("our own send").buffer, &mut receive.buffer);
+        transfer.front = transfer.back;
+        self.finish_transfer(handle);
+        self.finish_send(send, Outcome::Sent);
+    }
+
+    pub(crate) fn on_data(
+        &mut self,
+        from: PeerId,
+        receive: Handle,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        let peer = &mut self.peers[from];
+        peer.fragments = peer.fragments.wrapping_add(1);
+        let eager = peer.arriving == Some(crate::peers::Arriving::Receive(receive));
+        // Fragments may trail a receive that reads have finished.
+        let Some((buffer, transfer)) = self.transfer(receive) else { return Ok(()) };
+        if transfer.peer != from || eager || (offset != transfer.front && !transfer.owes_done) {
+            return Err("a fragment that nobody asked for");
+        }
+        // After a failed read, the first pull's last fragments may come before or overlap the second's.
+        let end = (offset + bytes.len()).min(transfer.back);
+        if offset <= transfer.front && transfer.front < end {
+            buffer.unpack(transfer.front, &bytes[transfer.front - offset..end - offset]);
+            transfer.front = end;
+            if end == transfer.back && transfer.reading == 0 {
+                self.finish_transfer(receive);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_read(&mut self, receive: Handle, result: Result<(), ReadFailed>) {
+        let (buffer, transfer) = self.transfer(receive).expect("a receive outlives its read");
+        let len = std::mem::take(&mut transfer.reading);
+        if result.is_err() {
+            transfer.back += len;
+            transfer.key.clear();
+        }
+        debug_assert!(transfer.back <= buffer.size());
+        let (peer, whole) = (transfer.peer, transfer.front == transfer.back);
+        if whole || self.peers[peer].health != Health::Sound {
+            self.finish_transfer(receive);
+        } else if result.is_err() {
+            self.pull(receive);
+        }
+    }
+}

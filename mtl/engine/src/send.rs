@@ -1,0 +1,170 @@
+//! Starts sends, and acts on their receivers' answers.
+
+use rustmx_transport::{Exposure, PeerId, RemoteKey, Route, Transport};
+use zerocopy::IntoBytes;
+
+use crate::arrival::Violation;
+use crate::budget::ALWAYS_EAGER;
+use crate::peers::Health;
+use crate::slab::Handle;
+use crate::wire::ShortHeader;
+use crate::{Buffer, Chore, Engine, Envelope, Mode, Outcome, SendId, State, Status, buffer};
+
+/// A rank that only sends must still hear a `Hold`, so it polls each time it has sent about this many bytes.
+const ALLOWANCE: u32 = 256 << 10;
+/// What a message counts for beside its payload: a poll every thousand short messages is too rare to measure.
+const MESSAGE_COST: usize = 256;
+
+pub struct Send<B> {
+    pub buffer: B,
+    pub peer: PeerId,
+    pub envelope: Envelope,
+    pub mode: Mode,
+    pub stage: Stage,
+    /// The next byte to pack.
+    pub position: usize,
+    pub exposed: Option<Box<(Exposure, RemoteKey)>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The receiver knows nothing of it yet.
+    Queued,
+    /// Eager, with pieces left.
+    Pushing,
+    /// Synchronous and eager, all sent.
+    Pushed,
+    /// `held` if it would have been eager, but for the receiver's budget.
+    Offered {
+        held: bool,
+    },
+    Streaming {
+        receive: Handle,
+        end: usize,
+    },
+    /// The receiver may still be reading through the key.
+    Streamed,
+}
+
+impl<T: Transport, B: Buffer> Engine<T, B> {
+    /// Sends a short message in standard mode if it can go at once. If not, nothing has happened.
+    #[inline(always)]
+    pub fn try_send(&mut self, to: PeerId, envelope: Envelope, payload: &[u8]) -> bool {
+        let peer = &mut self.state.peers[to];
+        if payload.len() > peer.short_limit as usize {
+            return false;
+        }
+        let Some(allowance) = peer.allowance.checked_sub((payload.len() + MESSAGE_COST) as u32) else { return false };
+        peer.allowance = allowance;
+        let len = size_of::<ShortHeader>() + payload.len();
+        let fill = |frame: &mut [u8]| {
+            let (header, body) = frame.split_at_mut(size_of::<ShortHeader>());
+            header.copy_from_slice(ShortHeader::new(envelope).as_bytes());
+            buffer::copy_short(payload, body);
+            len
+        };
+        self.transport.send_with(to, len, fill).is_ok()
+    }
+
+    /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
+    pub fn send(&mut self, to: PeerId, envelope: Envelope, mode: Mode, mut buffer: B) -> SendId {
+        let Some(route) = self.route(to) else {
+            self.state.complete(buffer, Outcome::Failed(to));
+            return SendId(0);
+        };
+        let peer = &mut self.state.peers[to];
+        let spent = buffer.size().saturating_add(MESSAGE_COST);
+        peer.allowance = (peer.allowance as usize).saturating_sub(spent) as u32;
+        if peer.allowance == 0 || route.same_process {
+            self.progress();
+            self.renew_allowance(to, &route);
+        }
+
+        let state = &mut self.state;
+        if state.peers[to].health != Health::Sound {
+            state.complete(buffer, Outcome::Failed(to));
+            return SendId(0);
+        }
+        // The poll above delivered all earlier messages to self, so this one overtakes none.
+        if route.same_process
+            && state.peers[to].backlog.is_none()
+            && let Some(slot) = state.matcher.take_receive(envelope)
+        {
+            let mut target = state.receives.take(slot).buffer;
+            buffer::copy(&mut buffer, &mut target);
+            state.complete(target, Outcome::Received(Status::of(envelope, buffer.size())));
+            state.complete(buffer, Outcome::Sent);
+            return SendId(0);
+        }
+
+        let send = Send { buffer, peer: to, envelope, mode, stage: Stage::Queued, position: 0, exposed: None };
+        let send = state.sends.insert(send);
+        let first_in_line = state.peers[to].backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty());
+        if !(first_in_line && self.launch(send, &route, &mut 0).is_ok()) {
+            self.state.peers.backlog(to).sends.push_back(send);
+            self.state.peers[to].allowance = 0;
+        }
+        if !self.state.chores.is_empty() {
+            self.work();
+        }
+        SendId(send.bits())
+    }
+
+    /// Opens the short path again, unless a send is waiting: it must not be overtaken.
+    fn renew_allowance(&mut self, to: PeerId, route: &Route) {
+        let peer = &mut self.state.peers[to];
+        if peer.health == Health::Sound && peer.backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty()) {
+            peer.allowance = ALLOWANCE;
+            peer.short_limit = if peer.holds_us { ALWAYS_EAGER } else { short_limit(route) } as u32;
+        }
+    }
+}
+
+/// The longest payload that `route` carries in one frame.
+pub fn short_limit(route: &Route) -> usize {
+    (route.min_piece.min(route.eager_limit) as usize).min(route.frame_limit as usize - size_of::<ShortHeader>())
+}
+
+impl<B: Buffer> State<B> {
+    pub(crate) fn finish_send(&mut self, send: Handle, outcome: Outcome) {
+        let Some(Send { buffer, peer, exposed, .. }) = self.sends.remove(send) else { return };
+        if let Some(exposed) = exposed {
+            self.chores.push_back(Chore::Withdraw(peer, exposed.0));
+        }
+        self.complete(buffer, outcome);
+    }
+
+    /// The send that a peer's answer names, if that peer has been told of it.
+    fn answered(&mut self, from: PeerId, send: Handle) -> Result<&mut Send<B>, Violation> {
+        let send = self.sends.get_mut(send).filter(|send| send.peer == from && send.stage != Stage::Queued);
+        send.ok_or("an answer to no message")
+    }
+
+    pub(crate) fn on_verdict(&mut self, from: PeerId, send: Handle, outcome: Outcome) -> Result<(), Violation> {
+        self.answered(from, send)?;
+        self.finish_send(send, outcome);
+        Ok(())
+    }
+
+    pub(crate) fn on_pull(
+        &mut self,
+        from: PeerId,
+        handle: Handle,
+        receive: Handle,
+        range: std::ops::Range<usize>,
+    ) -> Result<(), Violation> {
+        let send = self.answered(from, handle)?;
+        // Only a receiver with a key, whose read failed, pulls again or from further in.
+        let allowed = send.exposed.is_some() || (matches!(send.stage, Stage::Offered { .. }) && range.start == 0);
+        if !allowed || range.is_empty() || range.end > send.buffer.size() {
+            return Err("a request for bytes that are not on offer");
+        }
+        let was_streaming = matches!(send.stage, Stage::Streaming { .. });
+        send.position = range.start;
+        send.stage = Stage::Streaming { receive, end: range.end };
+        if !was_streaming {
+            self.peers.backlog(from).streams.push_back(handle);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! Storage for operations in flight, named by handles that go stale instead of dangling.
+
+use std::num::NonZeroU64;
+
+/// A slot and the generation of its tenant. Handles travel on the wire, so any value may come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(NonZeroU64);
+
+impl Handle {
+    #[inline]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        NonZeroU64::new(bits).map(Self)
+    }
+
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0.get()
+    }
+
+    #[inline]
+    pub fn slot(self) -> u32 {
+        self.bits() as u32
+    }
+
+    #[inline]
+    fn new(slot: u32, generation: u32) -> Self {
+        // Generations are odd, so the top half is never zero.
+        Self(NonZeroU64::new(u64::from(generation | 1) << 32 | u64::from(slot)).expect("an odd generation"))
+    }
+
+    #[inline]
+    fn generation(self) -> u32 {
+        (self.bits() >> 32) as u32
+    }
+}
+
+/// Tables that grew past this many entries are given back when they empty; smaller ones would only regrow.
+pub const KEPT_ENTRIES: usize = 1 << 16;
+
+const NO_SLOT: u32 = u32::MAX;
+
+struct Entry<T> {
+    /// The tenant's generation, or else the next free slot.
+    mark: u32,
+    value: Option<T>,
+}
+
+pub struct Slab<T> {
+    entries: Vec<Entry<T>>,
+    free: u32,
+    len: u32,
+    generation: u32,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), free: NO_SLOT, len: 0, generation: 1 }
+    }
+}
+
+impl<T> Slab<T> {
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) -> Handle {
+        if self.free == NO_SLOT {
+            self.grow();
+        }
+        let slot = self.free;
+        let entry = &mut self.entries[slot as usize];
+        self.generation = self.generation.wrapping_add(2);
+        self.free = std::mem::replace(&mut entry.mark, self.generation);
+        // A free entry holds `None`, and saying so spares the short path its drop code.
+        std::mem::forget(entry.value.replace(value));
+        self.len += 1;
+        Handle::new(slot, self.generation)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = u32::try_from(self.entries.len()).expect("memory ends before 2^32 operations");
+        self.entries.push(Entry { mark: NO_SLOT, value: None });
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+        let entry = self.entries.get_mut(handle.slot() as usize)?;
+        entry.value.as_mut().filter(|_| entry.mark == handle.generation())
+    }
+
+    #[inline]
+    pub fn remove(&mut self, handle: Handle) -> Option<T> {
+        self.get_mut(handle)?;
+        Some(self.take(handle.slot()))
+    }
+
+    /// The tenant of a slot known to have one.
+    #[inline]
+    pub fn at(&mut self, slot: u32) -> (Handle, &mut T) {
+        let entry = &mut self.entries[slot as usize];
+        (Handle::new(slot, entry.mark), entry.value.as_mut().expect("an occupied slot"))
+    }
+
+    /// Empties a slot known to have a tenant.
+    #[inline(always)]
+    pub fn take(&mut self, slot: u32) -> T {
+        let entry = &mut self.entries[slot as usize];
+        let value = entry.value.take().expect("an occupied slot");
+        entry.mark = std::mem::replace(&mut self.free, slot);
+        self.len -= 1;
+        if self.entries.len() > KEPT_ENTRIES && self.len == 0 {
+            self.release();
+        }
+        value
+    }
+
+    #[cold]
+    fn release(&mut self) {
+        self.entries = Vec::new();
+        self.free = NO_SLOT;
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
+        (0..)
+            .zip(&self.entries)
+            .filter_map(|(slot, entry)| Some((Handle::new(slot, entry.mark), entry.value.as_ref()?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_handle_misses_the_next_tenant() {
+        let mut slab = Slab::default();
+        let old = slab.insert("old");
+        assert_eq!(slab.remove(old), Some("old"));
+        let new = slab.insert("new");
+        assert_eq!(new.slot(), old.slot());
+        assert_eq!(slab.remove(old), None);
+        assert_eq!(slab.remove(new), Some("new"));
+    }
+
+    #[test]
+    fn a_large_slab_is_given_back_and_its_handles_stay_stale() {
+        let mut slab = Slab::default();
+        let handles: Vec<_> = (0..=KEPT_ENTRIES).map(|value| slab.insert(value)).collect();
+        for &handle in &handles {
+            slab.remove(handle).unwrap();
+        }
+        assert_eq!(slab.entries.capacity(), 0);
+        slab.insert(7);
+        assert_eq!(slab.get_mut(handles[0]), None);
+    }
+
+    #[test]
+    fn handles_work_across_the_generation_wrap() {
+        let mut slab = Slab { generation: u32::MAX - 2, ..Slab::default() };
+        let handles = [1, 2, 3].map(|value| slab.insert(value));
+        assert_eq!(handles.map(|handle| slab.remove(handle)), [Some(1), Some(2), Some(3)]);
+    }
+}

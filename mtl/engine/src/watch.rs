@@ -1,0 +1,105 @@
+//! Looks up from polling now and then, for what only the clock can show.
+
+use std::time::{Duration, Instant};
+
+use hashbrown::HashSet;
+use rustmx_transport::{PeerId, Transport};
+
+use crate::peers::Health;
+use crate::send::Stage;
+use crate::{Buffer, Engine};
+
+/// Polls between looks at the clock, which then costs too little to measure.
+const POLLS_PER_LOOK: u32 = 1024;
+/// Between checks on the peers that operations wait for.
+const ROUND: Duration = Duration::from_secs(1);
+/// After this long with nothing happening, a send that the receiver's budget holds back is worth a warning.
+const LONG_HOLD: Duration = Duration::from_secs(5);
+
+pub struct Watch {
+    countdown: u32,
+    /// Nonzero if anything has happened since the last round.
+    events: usize,
+    last_round: Instant,
+    idle_since: Instant,
+    warned_of_hold: bool,
+}
+
+impl Default for Watch {
+    fn default() -> Self {
+        let now = Instant::now();
+        Self { countdown: POLLS_PER_LOOK, events: 0, last_round: now, idle_since: now, warned_of_hold: false }
+    }
+}
+
+impl Watch {
+    #[inline(always)]
+    pub fn is_due(&mut self, events: usize) -> bool {
+        self.events |= events;
+        self.countdown -= 1;
+        self.countdown == 0
+    }
+
+    /// If a round is due, how long nothing has happened.
+    fn start_round(&mut self) -> Option<Duration> {
+        self.countdown = POLLS_PER_LOOK;
+        let now = Instant::now();
+        if now - self.last_round < ROUND {
+            return None;
+        }
+        if std::mem::take(&mut self.events) != 0 {
+            self.idle_since = now;
+        }
+        self.last_round = now;
+        Some(now - self.idle_since)
+    }
+}
+
+impl<T: Transport, B: Buffer> Engine<T, B> {
+    #[cold]
+    pub(crate) fn look_around(&mut self) {
+        let Some(idle) = self.state.watch.start_round() else { return };
+        for peer in self.awaited_peers() {
+            // Only connecting shows that a peer is unreachable, and a rank that waits for it would otherwise hang.
+            if !idle.is_zero() {
+                self.route(peer);
+            }
+            if self.state.peers[peer].route.is_some() && self.state.peers[peer].health == Health::Sound {
+                self.transport.check(peer);
+            }
+        }
+        self.settle();
+        if idle >= LONG_HOLD && !self.state.watch.warned_of_hold {
+            self.warn_of_hold();
+        }
+    }
+
+    fn awaited_peers(&mut self) -> HashSet<PeerId> {
+        let state = &mut self.state;
+        let mut peers: HashSet<_> = state.sends.iter().map(|(_, send)| send.peer).collect();
+        peers.extend(state.peers.backlogged.iter().copied());
+        let mut sources = HashSet::new();
+        for (_, receive) in state.receives.iter() {
+            match &receive.transfer {
+                Some(transfer) => peers.insert(transfer.peer),
+                None => sources.insert(crate::Pattern { tag: 0, ..receive.pattern }),
+            };
+        }
+        peers.extend(sources.into_iter().filter_map(|pattern| state.source(pattern)));
+        peers
+    }
+
+    fn warn_of_hold(&mut self) {
+        let state = &mut self.state;
+        let Some((_, send)) = state.sends.iter().find(|(_, send)| send.stage == Stage::Offered { held: true }) else {
+            return;
+        };
+        state.watch.warned_of_hold = true;
+        tracing::warn!(
+            "a send has waited {} s for {}, which holds as many unreceived messages as mtl_rustmx_unexpected_limit \
+             allows. It goes on when that rank receives it; if that rank is waiting for a later message, raise the limit",
+            LONG_HOLD.as_secs(),
+            state.peers.describe(send.peer),
+        );
+    }
+}

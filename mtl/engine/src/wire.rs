@@ -1,0 +1,273 @@
+//! The frames that engines exchange. Numbers are little-endian, and the first byte is the kind.
+
+use zerocopy::little_endian::{I32, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::Envelope;
+use crate::slab::Handle;
+
+/// Changes with any change to a frame of the engine or of a transport. Addresses carry it.
+pub const WIRE_VERSION: u8 = 1;
+
+const SHORT: u8 = 1;
+const BEGIN: u8 = 2;
+const MORE: u8 = 3;
+const OFFER: u8 = 4;
+const PULL: u8 = 5;
+const DATA: u8 = 6;
+const DONE: u8 = 7;
+const CANCEL: u8 = 8;
+const CANCELLED: u8 = 9;
+const HOLD: u8 = 10;
+const RESUME: u8 = 11;
+
+/// Before a whole message. With 8 bytes of payload and a transport's 12, it fits a card's completion entry.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct ShortHeader {
+    kind_and_context: U32,
+    source: U32,
+    tag: I32,
+}
+
+/// Before the first piece of a message, or before the key of an offered one.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct LongHeader {
+    short: ShortHeader,
+    len: U64,
+    send: U64,
+}
+
+/// Before a later piece.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct PieceHeader {
+    kind_and_offset: U64,
+    receive: U64,
+}
+
+/// The whole of a frame that carries no payload.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct ControlFrame {
+    kind_and_context: U32,
+    send: U64,
+    receive: U64,
+    start: U64,
+    end: U64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    /// A whole message whose sender wants no answer.
+    Short(Envelope, &'a [u8]),
+    /// The first piece of an eager message. `More` frames bring the rest before any other envelope.
+    Begin(Announcement, &'a [u8]),
+    More(&'a [u8]),
+    /// A message whose payload waits with its sender, and a key to read it with, which may be empty.
+    Offer(Announcement, &'a [u8]),
+    /// A piece that a `Pull` asked for.
+    Data {
+        receive: Handle,
+        offset: usize,
+        bytes: &'a [u8],
+    },
+    Control(Control),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    pub envelope: Envelope,
+    pub len: usize,
+    /// Present if the sender waits for an answer.
+    pub send: Option<Handle>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// Asks for bytes `start..end` of an offered message.
+    Pull {
+        send: Handle,
+        receive: Handle,
+        start: usize,
+        end: usize,
+    },
+    /// The receiver has all that it wants.
+    Done(Handle),
+    /// Asks to withdraw a message. If a receive has matched it, there is no answer but the match's own.
+    Cancel {
+        context: u32,
+        send: Handle,
+    },
+    Cancelled(Handle),
+    /// The receiver is over its budget: offer messages instead of sending them.
+    Hold,
+    Resume,
+}
+
+impl ShortHeader {
+    #[inline]
+    pub fn new(envelope: Envelope) -> Self {
+        Self::of_kind(SHORT, envelope)
+    }
+
+    #[inline]
+    fn of_kind(kind: u8, envelope: Envelope) -> Self {
+        let kind_and_context = (envelope.context << 8 | u32::from(kind)).into();
+        Self { kind_and_context, source: envelope.source.into(), tag: envelope.tag.into() }
+    }
+
+    #[inline]
+    fn envelope(&self) -> Envelope {
+        Envelope { context: self.kind_and_context.get() >> 8, source: self.source.get(), tag: self.tag.get() }
+    }
+}
+
+impl LongHeader {
+    pub fn begin(announcement: Announcement) -> Self {
+        Self::of_kind(BEGIN, announcement)
+    }
+
+    pub fn offer(announcement: Announcement) -> Self {
+        Self::of_kind(OFFER, announcement)
+    }
+
+    fn of_kind(kind: u8, Announcement { envelope, len, send }: Announcement) -> Self {
+        let send = send.map_or(0, Handle::bits).into();
+        Self { short: ShortHeader::of_kind(kind, envelope), len: (len as u64).into(), send }
+    }
+
+    fn announcement(&self) -> Announcement {
+        let send = Handle::from_bits(self.send.get());
+        Announcement { envelope: self.short.envelope(), len: self.len.get() as usize, send }
+    }
+}
+
+impl PieceHeader {
+    pub fn more() -> Self {
+        Self { kind_and_offset: u64::from(MORE).into(), receive: U64::ZERO }
+    }
+
+    pub fn data(receive: Handle, offset: usize) -> Self {
+        Self { kind_and_offset: ((offset as u64) << 8 | u64::from(DATA)).into(), receive: receive.bits().into() }
+    }
+}
+
+impl ControlFrame {
+    pub fn new(control: Control) -> Self {
+        let (kind, context, [send, receive, start, end]) = match control {
+            Control::Pull { send, receive, start, end } => {
+                (PULL, 0, [send.bits(), receive.bits(), start as u64, end as u64])
+            }
+            Control::Done(send) => (DONE, 0, [send.bits(), 0, 0, 0]),
+            Control::Cancel { context, send } => (CANCEL, context, [send.bits(), 0, 0, 0]),
+            Control::Cancelled(send) => (CANCELLED, 0, [send.bits(), 0, 0, 0]),
+            Control::Hold => (HOLD, 0, [0; 4]),
+            Control::Resume => (RESUME, 0, [0; 4]),
+        };
+        let kind_and_context = (context << 8 | u32::from(kind)).into();
+        Self { kind_and_context, send: send.into(), receive: receive.into(), start: start.into(), end: end.into() }
+    }
+
+    fn control(&self) -> Option<Control> {
+        let send = Handle::from_bits(self.send.get());
+        Some(match self.kind_and_context.get() as u8 {
+            PULL => Control::Pull {
+                send: send?,
+                receive: Handle::from_bits(self.receive.get())?,
+                start: self.start.get() as usize,
+                end: self.end.get() as usize,
+            },
+            DONE => Control::Done(send?),
+            CANCEL => Control::Cancel { context: self.kind_and_context.get() >> 8, send: send? },
+            CANCELLED => Control::Cancelled(send?),
+            HOLD => Control::Hold,
+            RESUME => Control::Resume,
+            _ => return None,
+        })
+    }
+}
+
+/// The commonest frame, apart from the others so that it can be inlined.
+#[inline(always)]
+pub fn parse_short(frame: &[u8]) -> Option<(Envelope, &[u8])> {
+    let (header, payload) = ShortHeader::ref_from_prefix(frame).ok()?;
+    (frame[0] == SHORT).then(|| (header.envelope(), payload))
+}
+
+/// `None` if the frame is malformed.
+#[inline]
+pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
+    match *frame.first()? {
+        SHORT => parse_short(frame).map(|(envelope, payload)| Frame::Short(envelope, payload)),
+        BEGIN => {
+            let (header, bytes) = LongHeader::ref_from_prefix(frame).ok()?;
+            let announcement = header.announcement();
+            let sound = bytes.len() <= announcement.len && announcement.len <= MAX_EAGER;
+            sound.then_some(Frame::Begin(announcement, bytes))
+        }
+        OFFER => {
+            let (header, key) = LongHeader::ref_from_prefix(frame).ok()?;
+            let announcement = header.announcement();
+            let sound = announcement.send.is_some() && key.len() <= rustmx_transport::MAX_KEY_LEN;
+            sound.then_some(Frame::Offer(announcement, key))
+        }
+        MORE => Some(Frame::More(PieceHeader::ref_from_prefix(frame).ok()?.1)),
+        DATA => {
+            let (header, bytes) = PieceHeader::ref_from_prefix(frame).ok()?;
+            let offset = (header.kind_and_offset.get() >> 8) as usize;
+            Some(Frame::Data { receive: Handle::from_bits(header.receive.get())?, offset, bytes })
+        }
+        _ => ControlFrame::ref_from_bytes(frame).ok()?.control().map(Frame::Control),
+    }
+}
+
+/// No route's eager limit counts for more: it bounds what one frame can make a receiver allocate.
+pub const MAX_EAGER: usize = 1 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn frames_read_back_as_written(
+            (context, source, tag) in (0..=crate::MAX_CONTEXT, any::<u32>(), any::<i32>()),
+            (send, receive) in (1u64.., 1u64..),
+            offset in 0usize..1 << 56,
+            bytes in prop::collection::vec(any::<u8>(), 0..100),
+        ) {
+            let envelope = Envelope { context, source, tag };
+            let (send, receive) = (Handle::from_bits(send).unwrap(), Handle::from_bits(receive).unwrap());
+            let eager = Announcement { envelope, len: 100, send: None };
+            let offered = Announcement { envelope, len: offset, send: Some(send) };
+            let pull = Control::Pull { send, receive, start: offset / 2, end: offset };
+            let cases = [
+                (ShortHeader::new(envelope).as_bytes().to_vec(), Frame::Short(envelope, &bytes)),
+                (LongHeader::begin(eager).as_bytes().to_vec(), Frame::Begin(eager, &bytes)),
+                (LongHeader::offer(offered).as_bytes().to_vec(), Frame::Offer(offered, &bytes)),
+                (PieceHeader::more().as_bytes().to_vec(), Frame::More(&bytes)),
+                (PieceHeader::data(receive, offset).as_bytes().to_vec(), Frame::Data { receive, offset, bytes: &bytes }),
+            ];
+            for (header, expected) in cases {
+                let frame = [header, bytes.clone()].concat();
+                prop_assert_eq!(parse(&frame), Some(expected));
+            }
+            let cancel = Control::Cancel { context, send };
+            for control in [pull, Control::Done(send), cancel, Control::Cancelled(send), Control::Hold, Control::Resume] {
+                let frame = ControlFrame::new(control);
+                prop_assert_eq!(parse(frame.as_bytes()), Some(Frame::Control(control)));
+            }
+        }
+
+        #[test]
+        fn a_frame_cut_inside_its_header_is_malformed(kind in any::<u8>(), rest in prop::collection::vec(any::<u8>(), 0..11)) {
+            let frame = [vec![kind], rest].concat();
+            prop_assert_eq!(parse(&frame), None);
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Every setting, defined once. Open MPI's parameters, `rustmx info` and the manual all come from [`SETTINGS`].
+
+use rustmx_engine::Options;
+use rustmx_shm::Shm;
+use rustmx_transport::Loopback;
+
+use crate::Error;
+
+const TRANSPORTS: [&str; 2] = [Loopback::NAME, Shm::NAME];
+
+/// The settings of the manual, each named without its `mtl_rustmx_` prefix.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    priority: u16,
+    /// `None` leaves the choice to us.
+    pub(crate) transports: Option<Vec<&'static str>>,
+    engine: Options,
+    verbose: bool,
+}
+
+pub struct Setting {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+    /// Takes trimmed text. An error says what is allowed.
+    apply: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "priority",
+        default: "0",
+        help: "At 0, rustmx runs only in jobs that name it. Above 20 it displaces ob1, and above 51 UCX.",
+        apply: |settings, text| number(text, 0..=1000).map(|value| settings.priority = value),
+    },
+    Setting {
+        name: "transports",
+        default: "auto",
+        help: "The transports that may be used, as a comma list of self and shm. One left out is never used.",
+        apply: |settings, text| transports(text).map(|value| settings.transports = value),
+    },
+    Setting {
+        name: "unexpected_limit",
+        default: "256m",
+        help: "Bytes of unreceived messages that a rank holds before senders must keep theirs.",
+        apply: |settings, text| size(text).map(|value| settings.engine.unexpected_limit = value),
+    },
+    Setting {
+        name: "verbose",
+        default: "no",
+        help: "Say which transport and thresholds serve each peer, and why.",
+        apply: |settings, text| switch(text).map(|value| settings.verbose = value),
+    },
+];
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut settings = Self { priority: 0, transports: None, engine: Options::default(), verbose: false };
+        for setting in SETTINGS {
+            (setting.apply)(&mut settings, setting.default).expect("a default is allowed");
+        }
+        settings
+    }
+}
+
+impl Settings {
+    /// Takes a value as people type it: in any case, with spaces, and sizes such as `64k`. An empty one is the default.
+    ///
+    /// ```
+    /// let mut settings = rustmx::Settings::default();
+    /// settings.set("transports", "self, SHM")?;
+    /// assert!(settings.set("transports", "tcp").is_err());
+    /// # Ok::<(), rustmx::Error>(())
+    /// ```
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let setting = SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| {
+            let likeness = |setting: &&Setting| (strsim::jaro_winkler(setting.name, &name.to_lowercase()) * 1e6) as u32;
+            let nearest = SETTINGS.iter().max_by_key(likeness).expect("there are settings").name;
+            Error::UnknownSetting { name: name.into(), nearest }
+        })?;
+        let text = Some(value.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default);
+        (setting.apply)(self, text).map_err(|allowed| Error::BadSetting {
+            name: setting.name,
+            value: value.into(),
+            allowed,
+        })
+    }
+
+    pub(crate) fn allows(&self, transport: &str) -> bool {
+        self.transports.as_ref().is_none_or(|listed| listed.contains(&transport))
+    }
+}
+
+pub fn priority(settings: &Settings) -> u16 {
+    settings.priority
+}
+
+pub fn verbose(settings: &Settings) -> bool {
+    settings.verbose
+}
+
+pub fn engine_options(settings: &Settings) -> Options {
+    settings.engine
+}
+
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+fn transports(text: &str) -> Result<Option<Vec<&'static str>>, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let allowed = || format!("give auto, or a comma list of {}", TRANSPORTS.join(", "));
+    let known = |item: &str| {
+        let found = TRANSPORTS.into_iter().find(|name| name.eq_ignore_ascii_case(item));
+        found.ok_or_else(|| format!("there is no transport {item:?}; {}", allowed()))
+    };
+    let listed = items(text).map(known).collect::<Result<Vec<_>, _>>()?;
+    if listed.is_empty() { Err(allowed()) } else { Ok(Some(listed)) }
+}
+
+fn number<N: TryFrom<u64>>(text: &str, range: std::ops::RangeInclusive<u64>) -> Result<N, String> {
+    let parsed = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let value = parsed.ok().filter(|value| range.contains(value)).and_then(|value| value.try_into().ok());
+    value.ok_or_else(|| format!("give a whole number from {} to {}", range.start(), range.end()))
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text);
+    bytes.map(|bytes| bytes as usize).map_err(|_| "give a size in bytes, such as 65536, 64k, 256m or 2g".into())
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "yes" | "true" | "on" => Ok(true),
+        "no" | "false" | "off" => Ok(false),
+        // Open MPI's users are used to levels such as 100.
+        level => level.parse().map(|level: u32| level > 0).map_err(|_| "give yes or no, or 1 or 0".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, String> {
+        let mut settings = Settings::default();
+        settings.set(name, value).map(|()| settings).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn transports_take_any_case_and_spacing() {
+        for text in ["shm,self", " SHM , Self ", "shm self", "shm,,self,"] {
+            assert_eq!(with("transports", text).unwrap().transports, Some(vec!["shm", "self"]), "{text}");
+        }
+        for text in ["", "  ", "AUTO"] {
+            assert_eq!(with("transports", text).unwrap().transports, None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_transport_lists_the_valid_ones() {
+        let error = with("transports", "self,tcp").unwrap_err();
+        assert!(error.contains("\"tcp\"") && TRANSPORTS.iter().all(|name| error.contains(name)), "{error}");
+        assert!(with("transports", ",").is_err());
+    }
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelt() {
+        for text in ["65536", "64k", "64K", " 64 KiB ", "64kb", "0.0625m"] {
+            assert_eq!(with("unexpected_limit", text).unwrap().engine.unexpected_limit, 65536, "{text}");
+        }
+        for text in ["-1", "lots", "64q", "99999999999g"] {
+            assert!(with("unexpected_limit", text).unwrap_err().contains("such as"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_number_out_of_range_names_the_range() {
+        assert_eq!(with("priority", "0x3C").unwrap().priority, 60);
+        assert!(with("priority", "1001").unwrap_err().contains("from 0 to 1000"));
+    }
+
+    #[test]
+    fn a_misspelt_name_suggests_the_nearest() {
+        assert!(with("transport", "shm").unwrap_err().ends_with("mtl_rustmx_transports?"));
+        assert!(with("VERBOSE", "1").unwrap_err().ends_with("mtl_rustmx_verbose?"));
+    }
+}

@@ -1,0 +1,126 @@
+//! Takes frames out of this rank's mailbox.
+
+use std::io;
+
+use rustmx_transport::{Appetite, PeerId, PeerName, Sink};
+
+use crate::mailbox::{Consumer, Marker, Own, RINGS};
+use crate::ring::Kind;
+use crate::sysv;
+
+/// Frames from one ring in one poll: a usual window of sends, yet no sender keeps the others waiting long.
+const BATCH: usize = 64;
+/// Bytes likewise, so that a rank that receives a stream also gets to send its own.
+const BATCH_BYTES: usize = 128 << 10;
+
+struct Tenant {
+    consumer: Consumer,
+    peer: PeerId,
+    ring: u8,
+}
+
+pub struct Receiver {
+    inbox: Consumer,
+    tenants: Vec<Tenant>,
+    mailbox: Own,
+}
+
+impl Receiver {
+    pub fn new(cookie: u64) -> io::Result<Self> {
+        let (mailbox, inbox) = Own::create(cookie)?;
+        Ok(Self { inbox, tenants: Vec::with_capacity(RINGS), mailbox })
+    }
+
+    pub fn segment(&self) -> i32 {
+        self.mailbox.id()
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        let mut frames = 0;
+        for tenant in &mut self.tenants {
+            if tenant.consumer.has_frame() {
+                frames += tenant.drain(sink);
+            }
+        }
+        if self.inbox.has_frame() {
+            frames += self.drain_inbox(sink);
+        }
+        frames
+    }
+
+    #[inline(never)]
+    fn drain_inbox(&mut self, sink: &mut impl Sink) -> usize {
+        let mut batch = Batch::default();
+        while batch.is_open() {
+            let popped = self.inbox.pop(|frame| {
+                let peer = sink.identify(PeerName(frame.sender()));
+                if frame.kind == Kind::Marker {
+                    batch.add(0, Appetite::More);
+                    return Some((peer, Marker::decode(frame.bytes)));
+                }
+                batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes));
+                None
+            });
+            match popped {
+                None => break,
+                Some(None) => {}
+                Some(Some((peer, marker))) => self.obey(peer, marker, sink),
+            }
+        }
+        batch.frames
+    }
+
+    #[cold]
+    fn obey(&mut self, peer: PeerId, marker: Option<Marker>, sink: &mut impl Sink) {
+        let ring = marker.map(|(Marker::Join(ring) | Marker::Leave(ring))| ring);
+        match (marker, self.tenants.iter().position(|tenant| Some(tenant.ring) == ring)) {
+            (Some(Marker::Join(ring)), None) => {
+                self.tenants.push(Tenant { consumer: self.mailbox.consumer(ring), peer, ring });
+            }
+            (Some(Marker::Leave(ring)), Some(place)) if self.tenants[place].peer == peer => {
+                let mut tenant = self.tenants.swap_remove(place);
+                while tenant.drain(sink) > 0 {}
+                self.mailbox.reclaim(ring, tenant.consumer);
+            }
+            _ => sink.peer_failed(peer, "it wrote a malformed marker to shared memory".into()),
+        }
+    }
+
+    /// A sender killed in the middle of a frame would block the inbox for all the others.
+    pub fn skip_abandoned(&mut self) {
+        self.inbox.skip_abandoned(|lifeline| sysv::is_gone(lifeline as i32));
+    }
+}
+
+impl Tenant {
+    #[inline(never)]
+    fn drain(&mut self, sink: &mut impl Sink) -> usize {
+        let peer = self.peer;
+        let mut batch = Batch::default();
+        while self.consumer.pop(|frame| batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes))).is_some()
+            && batch.is_open()
+        {}
+        batch.frames
+    }
+}
+
+#[derive(Default)]
+struct Batch {
+    frames: usize,
+    /// Each frame counts for its share of `BATCH_BYTES` at least, so one sum keeps both limits.
+    weight: usize,
+}
+
+impl Batch {
+    #[inline(always)]
+    fn add(&mut self, len: usize, appetite: Appetite) {
+        self.frames += 1;
+        self.weight += if appetite == Appetite::Sated { BATCH_BYTES } else { len.max(BATCH_BYTES / BATCH) };
+    }
+
+    #[inline(always)]
+    fn is_open(&self) -> bool {
+        self.weight < BATCH_BYTES
+    }
+}

@@ -1,0 +1,291 @@
+//! A lock-free queue of frames with one consumer, and either one producer or many.
+//!
+//! Each frame has a slot of one cache line, whose stamp publishes it, so a short frame costs one line's journey.
+//! A longer frame's bytes lie in the data area. Positions count for ever and wrap at 2^32.
+//! Zeroed memory is an empty ring.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::cell::{AtomicU64, Bytes};
+
+const LINE: u32 = 64;
+/// The longest frame that fits in its slot.
+pub const INLINE: usize = 48;
+/// Set in a published length: the frame is the transport's own.
+const MARKER: u32 = 1 << 31;
+/// Set in a published length: the slot holds the frame's extent in the data area.
+const OUTSIDE: u32 = 1 << 30;
+
+/// Alone in a pair of lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+pub struct Padded(pub AtomicU64);
+
+#[repr(C, align(64))]
+pub struct Slot {
+    /// Low half: its position plus one once published, or its position while claimed.
+    /// High half: the length and flags once published, or who claimed it.
+    pub stamp: AtomicU64,
+    /// Set only in a shared ring.
+    pub sender: AtomicU64,
+    pub body: Bytes<INLINE>,
+}
+
+/// `SLOTS` and `DATA` are powers of two, and a frame is at most a quarter of `DATA`.
+#[repr(C)]
+pub struct Ring<const SLOTS: usize, const DATA: usize> {
+    /// What the consumer has left behind, published in batches.
+    pub credit: Padded,
+    /// What producers have reserved, in a shared ring.
+    pub reserved: Padded,
+    pub slots: [Slot; SLOTS],
+    pub data: Bytes<DATA>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    slot: u32,
+    data: u32,
+}
+
+impl Position {
+    #[inline]
+    fn from_bits(bits: u64) -> Self {
+        Self { slot: bits as u32, data: (bits >> 32) as u32 }
+    }
+
+    #[inline]
+    fn bits(self) -> u64 {
+        u64::from(self.data) << 32 | u64::from(self.slot)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Frame,
+    Marker,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Full;
+
+/// Room for one frame.
+#[derive(Clone, Copy)]
+struct Place {
+    slot: u32,
+    data_start: u32,
+    end: Position,
+}
+
+impl<const SLOTS: usize, const DATA: usize> Ring<SLOTS, DATA> {
+    #[inline(always)]
+    fn slot(&self, position: u32) -> &Slot {
+        &self.slots[position as usize % SLOTS]
+    }
+
+    #[inline(always)]
+    fn place(head: Position, len: usize) -> Place {
+        let slot = head.slot.wrapping_add(1);
+        if len <= INLINE {
+            return Place { slot: head.slot, data_start: head.data, end: Position { slot, ..head } };
+        }
+        assert!(len <= DATA / 4, "a frame of {len} bytes is past the route's limit");
+        let room = (len as u32).next_multiple_of(LINE);
+        let to_wrap = DATA as u32 - head.data % DATA as u32;
+        let data_start = head.data.wrapping_add(if room > to_wrap { to_wrap } else { 0 });
+        Place { slot: head.slot, data_start, end: Position { slot, data: data_start.wrapping_add(room) } }
+    }
+
+    #[inline(always)]
+    fn fits(end: Position, credit: Position) -> bool {
+        end.slot.wrapping_sub(credit.slot) <= SLOTS as u32 && end.data.wrapping_sub(credit.data) <= DATA as u32
+    }
+
+    #[inline]
+    fn credit(&self) -> Position {
+        Position::from_bits(self.credit.0.load(Acquire)) // Pairs with `Consumer::return_credit`.
+    }
+
+    /// # Safety
+    /// `place` was made for `len`, is the caller's alone, and fits the credit.
+    #[inline(always)]
+    unsafe fn publish(&self, place: Place, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
+        let slot = self.slot(place.slot);
+        let mut flags = if kind == Kind::Marker { MARKER } else { 0 };
+        // SAFETY: the credit shows that the consumer has left the slot and the data, and `place` keeps both in bounds.
+        let written = unsafe {
+            if len <= INLINE {
+                slot.body.write(0..len, fill)
+            } else {
+                let start = place.data_start as usize % DATA;
+                let written = self.data.write(start..start + len, fill);
+                let extent = u64::from(place.end.data) << 32 | u64::from(place.data_start);
+                slot.body.write(0..8, |body| body.copy_from_slice(&extent.to_ne_bytes()));
+                flags |= OUTSIDE;
+                written
+            }
+        };
+        let stamp = u64::from(written as u32 | flags) << 32 | u64::from(place.end.slot);
+        slot.stamp.store(stamp, Release); // Pairs with `Consumer::pop`.
+    }
+
+    /// Sends as one of many producers. `claimant` is left in the slot meanwhile, in case the sender dies.
+    ///
+    /// # Safety
+    /// The ring has no `Producer`.
+    #[inline]
+    pub unsafe fn push_shared(
+        &self,
+        (sender, claimant): (u64, u32),
+        kind: Kind,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), Full> {
+        let mut head = self.reserved.0.load(Relaxed);
+        let place = loop {
+            let place = Self::place(Position::from_bits(head), len);
+            if !Self::fits(place.end, self.credit()) {
+                // A stale head may lie behind the credit, which looks like no room.
+                let fresh = self.reserved.0.load(Relaxed);
+                if std::mem::replace(&mut head, fresh) == fresh {
+                    return Err(Full);
+                }
+                continue;
+            }
+            match self.reserved.0.compare_exchange(head, place.end.bits(), Relaxed, Relaxed) {
+                Ok(_) => break place,
+                Err(fresh) => head = fresh,
+            }
+        };
+        let slot = self.slot(place.slot);
+        slot.stamp.store(u64::from(claimant) << 32 | u64::from(place.slot), Relaxed);
+        slot.sender.store(sender, Relaxed);
+        // SAFETY: the exchange made the place ours alone, and it fits the credit.
+        unsafe { self.publish(place, kind, len, fill) };
+        Ok(())
+    }
+}
+
+/// The only sender into a ring. It needs no atomic read-modify-write.
+pub struct Producer<'a, const SLOTS: usize, const DATA: usize> {
+    ring: &'a Ring<SLOTS, DATA>,
+    head: Position,
+    credit: Position,
+}
+
+impl<'a, const SLOTS: usize, const DATA: usize> Producer<'a, SLOTS, DATA> {
+    /// # Safety
+    /// Nobody else sends into the ring while this lives, and its consumer has returned all credit.
+    pub unsafe fn new(ring: &'a Ring<SLOTS, DATA>) -> Self {
+        let credit = ring.credit();
+        Self { ring, head: credit, credit }
+    }
+
+    pub fn position(&self) -> Position {
+        self.head
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
+        let place = Ring::<SLOTS, DATA>::place(self.head, len);
+        if !Ring::<SLOTS, DATA>::fits(place.end, self.credit) {
+            self.credit = self.ring.credit();
+            if !Ring::<SLOTS, DATA>::fits(place.end, self.credit) {
+                return Err(Full);
+            }
+        }
+        self.head = place.end;
+        // SAFETY: we are the only producer, and the place fits the credit.
+        unsafe { self.ring.publish(place, Kind::Frame, len, fill) };
+        Ok(())
+    }
+}
+
+/// A frame, lent until the consumer moves on.
+pub struct Popped<'a> {
+    pub kind: Kind,
+    /// Empty if the slot pointed outside the ring.
+    pub bytes: &'a [u8],
+    slot: &'a Slot,
+}
+
+impl Popped<'_> {
+    #[inline]
+    pub fn sender(&self) -> u64 {
+        self.slot.sender.load(Relaxed)
+    }
+}
+
+pub struct Consumer<'a, const SLOTS: usize, const DATA: usize> {
+    ring: &'a Ring<SLOTS, DATA>,
+    tail: Position,
+    returned: Position,
+}
+
+impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
+    /// # Safety
+    /// Nobody else consumes from the ring while this lives, and the last who did returned all credit.
+    pub unsafe fn new(ring: &'a Ring<SLOTS, DATA>) -> Self {
+        let tail = ring.credit();
+        Self { ring, tail, returned: tail }
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.ring.slot(self.tail.slot).stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn pop<R>(&mut self, reader: impl FnOnce(Popped) -> R) -> Option<R> {
+        let slot = self.ring.slot(self.tail.slot);
+        let stamp = slot.stamp.load(Acquire); // Pairs with `Ring::publish`.
+        if stamp as u32 != self.tail.slot.wrapping_add(1) {
+            return None;
+        }
+        let flagged = (stamp >> 32) as u32;
+        let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
+        let len = (flagged & !(MARKER | OUTSIDE)) as usize;
+        let (area, range) = if flagged & OUTSIDE == 0 {
+            (slot.body.erased(), 0..if len <= INLINE { len } else { 0 })
+        } else {
+            // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
+            let extent =
+                unsafe { slot.body.erased().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
+            let start = extent as u32 as usize % DATA;
+            self.tail.data = (extent >> 32) as u32;
+            (self.ring.data.erased(), start..if len <= DATA - start { start + len } else { start })
+        };
+        // SAFETY: as above, for the data too; and the range was checked against its area.
+        let result = unsafe { area.read(range, |bytes| reader(Popped { kind, bytes, slot })) };
+        self.advance();
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.tail.slot = self.tail.slot.wrapping_add(1);
+        // Each return takes a line from the producer, so it waits for a batch. The rest of the ring takes any frame.
+        if self.tail.slot.wrapping_sub(self.returned.slot) >= (SLOTS as u32).div_ceil(4)
+            || self.tail.data.wrapping_sub(self.returned.data) >= DATA as u32 / 8
+        {
+            self.return_credit();
+        }
+    }
+
+    #[inline]
+    pub fn return_credit(&mut self) {
+        self.returned = self.tail;
+        self.ring.credit.0.store(self.tail.bits(), Release); // Pairs with `Ring::credit`.
+    }
+
+    /// Passes over the next slot if its claimant has died without publishing it.
+    pub fn skip_abandoned(&mut self, is_dead: impl FnOnce(u32) -> bool) {
+        let stamp = &self.ring.slot(self.tail.slot).stamp;
+        let claim = stamp.load(Relaxed);
+        // It may have published between our look and its death, so we look again.
+        if claim != 0 && claim as u32 == self.tail.slot && is_dead((claim >> 32) as u32) && stamp.load(Acquire) == claim
+        {
+            self.advance();
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! System V shared memory. Marked for removal at birth, a segment has no name to leave behind and vanishes with its
+//! last user, yet Linux lets others attach it by id, from any user or PID namespace.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::NonNull;
+
+pub struct Segment {
+    id: i32,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    /// Zeroed, and open to this user alone.
+    pub fn create(len: usize) -> io::Result<Self> {
+        // SAFETY: takes no pointer.
+        let id = checked(unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | 0o600) })?;
+        let segment = Self::map(id, len);
+        // SAFETY: this command ignores the pointer.
+        checked(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) })?;
+        segment
+    }
+
+    pub fn attach(id: i32, len: usize) -> io::Result<Self> {
+        let segment = Self::map(id, len)?;
+        // Asked once attached, when the id cannot pass to another segment.
+        if size(id)? != len {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(segment)
+    }
+
+    fn map(id: i32, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the address, so no mapping is replaced.
+        let start = unsafe { libc::shmat(id, std::ptr::null(), 0) };
+        if start.addr() == usize::MAX {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { id, start: NonNull::new(start.cast()).expect("the kernel never chooses page zero"), len })
+    }
+
+    pub fn id(&self) -> i32 {
+        self.id
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// A forked child will not have the segment, and so cannot keep it alive.
+    pub fn keep_from_children(&self) -> io::Result<()> {
+        // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
+        checked(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, libc::MADV_DONTFORK) }).map(drop)
+    }
+
+    pub fn write_first_word(&mut self, word: u64) {
+        assert!(self.len >= size_of::<u64>());
+        // SAFETY: the mapping is aligned to a page, and long enough.
+        unsafe { self.start.cast::<u64>().write_volatile(word) };
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whatever borrows from it is dropped first.
+        unsafe { libc::shmdt(self.start.as_ptr().cast()) };
+    }
+}
+
+/// Whether the last user of a segment has left it.
+pub fn is_gone(id: i32) -> bool {
+    size(id).is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EIDRM)))
+}
+
+fn size(id: i32) -> io::Result<usize> {
+    // SAFETY: the structure is plain numbers.
+    let mut status: libc::shmid_ds = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes one such structure.
+    checked(unsafe { libc::shmctl(id, libc::IPC_STAT, &mut status) })?;
+    Ok(status.shm_segsz)
+}
+
+fn checked(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,154 @@
+#pragma once
+
+/* Generated from the Rust side by tests/header.rs. */
+
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+enum RustmxEnding
+#if __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // __STDC_VERSION__ >= 202311L
+ {
+  RUSTMX_ENDING_SENT,
+  RUSTMX_ENDING_RECEIVED,
+  RUSTMX_ENDING_TRUNCATED,
+  RUSTMX_ENDING_CANCELLED,
+  RUSTMX_ENDING_FAILED,
+};
+#if __STDC_VERSION__ >= 202311L
+typedef enum RustmxEnding RustmxEnding;
+#else
+typedef uint8_t RustmxEnding;
+#endif // __STDC_VERSION__ >= 202311L
+
+enum RustmxEntryKind
+#if __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // __STDC_VERSION__ >= 202311L
+ {
+  RUSTMX_ENTRY_KIND_BLOCKS,
+  RUSTMX_ENTRY_KIND_LOOP,
+  RUSTMX_ENTRY_KIND_END_LOOP,
+};
+#if __STDC_VERSION__ >= 202311L
+typedef enum RustmxEntryKind RustmxEntryKind;
+#else
+typedef uint8_t RustmxEntryKind;
+#endif // __STDC_VERSION__ >= 202311L
+
+enum RustmxProbed
+#if __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // __STDC_VERSION__ >= 202311L
+ {
+  RUSTMX_PROBED_NOTHING,
+  RUSTMX_PROBED_FOUND,
+  RUSTMX_PROBED_SOURCE_FAILED,
+};
+#if __STDC_VERSION__ >= 202311L
+typedef enum RustmxProbed RustmxProbed;
+#else
+typedef uint8_t RustmxProbed;
+#endif // __STDC_VERSION__ >= 202311L
+
+typedef struct {
+  const char *name;
+  const char *fallback;
+  const char *help;
+} RustmxSetting;
+
+typedef struct {
+  char text[2048];
+} RustmxTrouble;
+
+typedef struct {
+  uint64_t name;
+  const char *node;
+  bool threaded;
+  const char *const *settings;
+} RustmxJob;
+
+typedef struct {
+  uint64_t id;
+} RustmxRequest;
+
+typedef struct {
+  uint32_t source;
+  int32_t tag;
+  size_t len;
+} RustmxStatus;
+
+typedef struct {
+  uint64_t *note;
+  size_t entries;
+  ptrdiff_t extent;
+  size_t size;
+} RustmxDatatype;
+
+typedef struct {
+  RustmxEntryKind kind;
+  ptrdiff_t offset;
+  size_t len;
+  size_t count;
+  ptrdiff_t stride;
+} RustmxEntry;
+
+typedef struct {
+  void (*complete)(RustmxRequest *request, RustmxEnding ending, RustmxStatus status);
+  size_t (*pack)(void *convertor, uint8_t *out, size_t len);
+  void (*unpack)(void *convertor, const uint8_t *bytes, size_t len);
+  RustmxDatatype (*datatype)(void *convertor);
+  RustmxEntry (*entry)(void *convertor, size_t index);
+  size_t (*address)(uint64_t name, uint8_t *out, size_t room);
+  void (*describe)(uint64_t name, char *out, size_t room);
+  bool (*member)(uint32_t context, uint32_t rank, uint64_t *name);
+} RustmxHost;
+
+typedef struct {
+  uint32_t context;
+  uint32_t source;
+  int32_t tag;
+} RustmxLabel;
+
+size_t rustmx_setting_count(void);
+
+RustmxSetting rustmx_setting(size_t index);
+
+uint16_t rustmx_priority(const char *const *texts, RustmxTrouble *trouble);
+
+bool rustmx_start(const RustmxJob *job,
+                  const RustmxHost *host,
+                  bool (*publish)(const uint8_t *address, size_t len),
+                  RustmxTrouble *trouble);
+
+void rustmx_stop(void);
+
+uint32_t rustmx_peer(uint64_t name);
+
+void rustmx_open_context(uint32_t context);
+
+void rustmx_close_context(uint32_t context);
+
+int rustmx_progress(void);
+
+bool rustmx_try_send(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, const uint8_t *base, size_t len);
+
+void rustmx_send(uint32_t peer,
+                 RustmxLabel label,
+                 bool synchronous,
+                 uint8_t *base,
+                 size_t len,
+                 void *convertor,
+                 RustmxRequest *request);
+
+void rustmx_receive(RustmxLabel label, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
+
+void rustmx_receive_claimed(uint64_t message, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
+
+RustmxProbed rustmx_probe(RustmxLabel label, RustmxStatus *status, uint64_t *message);
+
+void rustmx_cancel(const RustmxRequest *request, bool is_send);

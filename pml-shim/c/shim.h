@@ -1,0 +1,75 @@
+/* What the C files of the component share. */
+#pragma once
+
+#include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/mca/mtl/mtl.h"
+#include "ompi/proc/proc.h"
+#include "opal/datatype/opal_convertor.h"
+
+#include "rustmx.h"
+
+_Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "the engine takes wildcards as they are");
+
+/* cm puts this at the end of its request, and neither clears nor constructs it. */
+typedef struct {
+    mca_mtl_request_t super;
+    RustmxRequest engine;
+    /* While guarded: the user, and each operation in flight. See completion.c. */
+    int32_t owners;
+    bool guarded;
+    bool is_send;
+    bool buffered;
+} request_t;
+
+/* component.c */
+extern mca_mtl_base_component_2_0_0_t mca_mtl_rustmx_component;
+extern bool shim_threaded;
+
+/* messages.c */
+int shim_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
+              mca_pml_base_send_mode_t mode);
+int shim_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
+               mca_pml_base_send_mode_t mode, bool blocking, mca_mtl_request_t *mtl_request);
+int shim_irecv(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, opal_convertor_t *convertor,
+               mca_mtl_request_t *mtl_request);
+int shim_iprobe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, int *found,
+                ompi_status_public_t *status);
+int shim_improbe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, int *found,
+                 struct ompi_message_t **message, ompi_status_public_t *status);
+int shim_imrecv(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor, struct ompi_message_t **message,
+                mca_mtl_request_t *mtl_request);
+int shim_cancel(mca_mtl_base_module_t *mtl, mca_mtl_request_t *mtl_request, int flag);
+
+/* completion.c */
+void shim_guard(request_t *request, const opal_convertor_t *convertor);
+void shim_complete(RustmxRequest *engine_request, RustmxEnding ending, RustmxStatus status);
+
+/* datatype.c */
+size_t shim_pack(void *convertor, uint8_t *out, size_t len);
+void shim_unpack(void *convertor, const uint8_t *bytes, size_t len);
+RustmxDatatype shim_datatype(void *convertor);
+RustmxEntry shim_entry(void *convertor, size_t index);
+
+/* peers.c */
+uint64_t shim_name(opal_process_name_t name);
+uint32_t shim_meet(ompi_communicator_t *comm, int rank);
+bool shim_publish(const uint8_t *address, size_t len);
+size_t shim_address(uint64_t name, uint8_t *out, size_t room);
+void shim_describe(uint64_t name, char *out, size_t room);
+bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
+
+/* bsend.c */
+void shim_wrap_bsend_init(void);
+void shim_unwrap_bsend_init(void);
+
+static inline uint32_t shim_context(const ompi_communicator_t *comm)
+{
+    return comm->c_contextid;
+}
+
+static inline bool shim_on_device(const opal_convertor_t *convertor)
+{
+    return OPAL_CUDA_SUPPORT && (convertor->flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED));
+}

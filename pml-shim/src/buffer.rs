@@ -1,0 +1,124 @@
+//! An MPI call's buffer, as the engine sees it.
+
+use std::ffi::c_void;
+use std::rc::Rc;
+use std::slice;
+
+use rustmx_datatype::Plan;
+use rustmx_engine::{Buffer, copy_short};
+
+use crate::host::Request;
+use crate::plans::Plans;
+use crate::state::host;
+
+pub struct MpiBuffer {
+    /// The first byte, the origin of the plan's offsets, or the convertor.
+    base: *mut u8,
+    len: usize,
+    shape: Shape,
+    pub request: *mut Request,
+}
+
+enum Shape {
+    Contiguous,
+    Convertor,
+    /// Counted under the engine's lock, so a plan outlives its type and its place in the cache.
+    Planned(Rc<Plan>),
+}
+
+impl MpiBuffer {
+    /// `convertor` is null if the `len` bytes from `base` are the message.
+    ///
+    /// # Safety
+    /// The memory, the convertor and the request stay valid, and the operation's alone, until it completes.
+    #[inline(always)]
+    pub unsafe fn new(
+        base: *mut u8,
+        len: usize,
+        convertor: *mut c_void,
+        request: *mut Request,
+        plans: &mut Plans,
+    ) -> Self {
+        if convertor.is_null() {
+            return Self { base, len, shape: Shape::Contiguous, request };
+        }
+        // SAFETY: the caller's promise.
+        match unsafe { plan_for(convertor, len, plans) } {
+            Some(plan) => Self { base, len, shape: Shape::Planned(plan), request },
+            None => Self { base: convertor.cast(), len, shape: Shape::Convertor, request },
+        }
+    }
+
+    #[inline(never)]
+    fn unpack_derived(&mut self, position: usize, bytes: &[u8]) {
+        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
+        unsafe {
+            match &self.shape {
+                Shape::Planned(plan) => plan.unpack_raw(self.base, position, bytes),
+                _ => (host().unpack)(self.base.cast(), bytes.as_ptr(), bytes.len()),
+            }
+        }
+    }
+
+    /// A slice may not be null, even if it is empty.
+    #[inline]
+    fn start(&self) -> Option<*mut u8> {
+        matches!(self.shape, Shape::Contiguous).then_some(if self.len == 0 {
+            std::ptr::dangling_mut()
+        } else {
+            self.base
+        })
+    }
+}
+
+#[inline(never)]
+unsafe fn plan_for(convertor: *mut c_void, len: usize, plans: &mut Plans) -> Option<Rc<Plan>> {
+    // SAFETY: the convertor is live, and so is its type. The engine's lock guards the note.
+    unsafe {
+        let datatype = (host().datatype)(convertor);
+        let entries = (0..datatype.entries).map(|index| (host().entry)(convertor, index));
+        plans.get(datatype.note.as_mut()?, entries, datatype.extent, datatype.size, len)
+    }
+}
+
+// SAFETY: the memory is the user's, and MPI forbids moving it before the operation completes.
+unsafe impl Buffer for MpiBuffer {
+    #[inline]
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: `new`'s promise.
+        self.start().map(|start| unsafe { slice::from_raw_parts(start, self.len) })
+    }
+
+    #[inline]
+    fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: `new`'s promise, and only a receive's buffer is asked.
+        self.start().map(|start| unsafe { slice::from_raw_parts_mut(start, self.len) })
+    }
+
+    #[inline]
+    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize {
+        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
+        unsafe {
+            match &self.shape {
+                Shape::Contiguous => out.copy_from_slice(slice::from_raw_parts(self.base.add(position), out.len())),
+                Shape::Planned(plan) => plan.pack_raw(self.base, position, out),
+                Shape::Convertor => return (host().pack)(self.base.cast(), out.as_mut_ptr(), out.len()),
+            }
+        }
+        out.len()
+    }
+
+    #[inline(always)]
+    fn unpack(&mut self, position: usize, bytes: &[u8]) {
+        if !matches!(self.shape, Shape::Contiguous) {
+            return self.unpack_derived(position, bytes);
+        }
+        // SAFETY: `new`'s promise, and the engine stays within `len`.
+        copy_short(bytes, unsafe { slice::from_raw_parts_mut(self.base.add(position), bytes.len()) });
+    }
+}

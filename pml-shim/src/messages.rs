@@ -1,0 +1,155 @@
+//! The C half's calls that move messages. A pointer that one is given stays valid until its request completes.
+
+use std::ffi::{c_int, c_void};
+
+use rustmx_engine::{Envelope, MessageId, Mode, Pattern, ReceiveId, SendId};
+use rustmx_transport::{PeerId, PeerName};
+
+use crate::buffer::MpiBuffer;
+use crate::host::{Request, Status};
+use crate::state::{run, with};
+
+/// A message's envelope, or a receive's pattern with -1 for any source or tag.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Label {
+    pub context: u32,
+    pub source: u32,
+    pub tag: i32,
+}
+
+impl Label {
+    #[inline]
+    fn envelope(self) -> Envelope {
+        Envelope { context: self.context, source: self.source, tag: self.tag }
+    }
+
+    #[inline]
+    fn pattern(self) -> Pattern {
+        Pattern { context: self.context, source: self.source, tag: self.tag }
+    }
+}
+
+#[repr(u8)]
+pub enum Probed {
+    Nothing,
+    Found,
+    SourceFailed,
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_peer(name: u64) -> u32 {
+    with(|shim| shim.engine.peer(PeerName(name)).0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_open_context(context: u32) {
+    with(|shim| shim.engine.open_context(context));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_close_context(context: u32) {
+    run(|shim| shim.engine.close_context(context));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_progress() -> c_int {
+    run(|shim| shim.engine.progress()) as c_int
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_try_send(
+    peer: u32,
+    context: u32,
+    source: u32,
+    tag: i32,
+    base: *const u8,
+    len: usize,
+) -> bool {
+    // SAFETY: the caller's bytes, which may be at null if there are none.
+    let payload = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(base, len) } };
+    with(
+        #[inline(always)]
+        move |shim| shim.engine.try_send(PeerId(peer), Envelope { context, source, tag }, payload),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_send(
+    peer: u32,
+    label: Label,
+    synchronous: bool,
+    base: *mut u8,
+    len: usize,
+    convertor: *mut c_void,
+    request: *mut Request,
+) {
+    let mode = if synchronous { Mode::Synchronous } else { Mode::Standard };
+    // SAFETY: the caller's promise. The id is stored before any thread can complete the request.
+    run(|shim| unsafe {
+        let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
+        (*request).id = shim.engine.send(PeerId(peer), label.envelope(), mode, buffer).0;
+    });
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_receive(
+    label: Label,
+    base: *mut u8,
+    len: usize,
+    convertor: *mut c_void,
+    request: *mut Request,
+) {
+    run(
+        #[inline(always)]
+        // SAFETY: as in `rustmx_send`.
+        move |shim| unsafe {
+            let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
+            (*request).id = shim.engine.receive(label.pattern(), buffer).0;
+        },
+    );
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_receive_claimed(
+    message: u64,
+    base: *mut u8,
+    len: usize,
+    convertor: *mut c_void,
+    request: *mut Request,
+) {
+    // SAFETY: as in `rustmx_send`.
+    run(|shim| unsafe {
+        let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
+        (*request).id = shim.engine.receive_claimed(MessageId(message), buffer).0;
+    });
+}
+
+/// Claims what it finds if there is a place for the message's id.
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_probe(label: Label, status: &mut Status, message: Option<&mut u64>) -> Probed {
+    with(|shim| {
+        let found = match message {
+            None => shim.engine.probe(label.pattern()),
+            Some(message) => shim.engine.claim(label.pattern()).map(|(id, status)| {
+                *message = id.0;
+                status
+            }),
+        };
+        match found {
+            Some(found) => *status = Status { source: found.source, tag: found.tag, len: found.len },
+            None if shim.engine.failed_source(label.pattern()).is_some() => return Probed::SourceFailed,
+            None => return Probed::Nothing,
+        }
+        Probed::Found
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_cancel(request: *const Request, is_send: bool) {
+    run(|shim| {
+        // SAFETY: the user holds the request. If it has completed meanwhile, its id names nothing.
+        let id = unsafe { (*request).id };
+        if is_send { shim.engine.cancel_send(SendId(id)) } else { shim.engine.cancel_receive(ReceiveId(id)) }
+    });
+}

@@ -1,0 +1,108 @@
+//! The process's one engine, and the rule that completions fire only after its borrow and lock have ended.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustmx::internal::Router;
+use rustmx_engine::{Buffer, Completion, Engine, Outcome, Pattern};
+
+use crate::buffer::MpiBuffer;
+use crate::host::{Ending, Host, Request, Status};
+use crate::plans::Plans;
+
+pub struct Shim {
+    pub engine: Engine<Router, MpiBuffer>,
+    pub plans: Plans,
+}
+
+struct Global(UnsafeCell<Option<Shim>>);
+
+// SAFETY: it is reached under `LOCK`, or else MPI's thread level promises one caller at a time.
+unsafe impl Sync for Global {}
+
+static SHIM: Global = Global(UnsafeCell::new(None));
+static LOCK: Mutex<()> = Mutex::new(());
+static THREADED: AtomicBool = AtomicBool::new(false);
+static HOST: AtomicPtr<Host> = AtomicPtr::new(std::ptr::null_mut());
+
+pub fn start(shim: Shim, host: &'static Host, threaded: bool) {
+    HOST.store(std::ptr::from_ref(host).cast_mut(), Relaxed);
+    THREADED.store(threaded, Relaxed);
+    let _guard = lock();
+    // SAFETY: we hold the lock, and no call that borrows the shim reaches this one.
+    unsafe { *SHIM.0.get() = Some(shim) };
+}
+
+pub fn stop() -> Option<Shim> {
+    let _guard = lock();
+    // SAFETY: as in `start`.
+    unsafe { (*SHIM.0.get()).take() }
+}
+
+#[inline]
+pub fn host() -> &'static Host {
+    // SAFETY: `start` stored a static reference before any operation could begin.
+    unsafe { &*HOST.load(Relaxed) }
+}
+
+fn lock() -> MutexGuard<'static, ()> {
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Lends the shim to `work`, which must not reach `Host::complete`.
+#[inline(always)]
+pub fn with<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+    #[inline(never)]
+    fn locked<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+        let _guard = lock();
+        // SAFETY: we hold the lock.
+        unsafe { lend(work) }
+    }
+
+    // SAFETY: without the lock, MPI's thread level promises one caller at a time.
+    if THREADED.load(Relaxed) { locked(work) } else { unsafe { lend(work) } }
+}
+
+#[inline(always)]
+unsafe fn lend<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+    // SAFETY: the caller excludes other threads, and `work` calls nothing that calls back.
+    work(unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize"))
+}
+
+/// Like `with`, and then completes whatever has finished.
+#[inline(always)]
+pub fn run<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+    let (result, finished) = with(|shim| (work(shim), shim.engine.has_completions()));
+    if finished {
+        complete_all();
+    }
+    result
+}
+
+#[inline(never)]
+fn complete_all() {
+    while let Some((request, ending, status, more)) = with(next_completion) {
+        // SAFETY: the request has waited for this one call. Nothing is borrowed, so it may call back in.
+        unsafe { (host().complete)(request, ending, status) };
+        if !more {
+            break;
+        }
+    }
+}
+
+#[inline(always)]
+fn next_completion(shim: &mut Shim) -> Option<(*mut Request, Ending, Status, bool)> {
+    let Completion { buffer, outcome } = shim.engine.next_completion()?;
+    let nothing = Status { source: Pattern::ANY_SOURCE, tag: Pattern::ANY_TAG, len: 0 };
+    let (ending, status) = match outcome {
+        Outcome::Received(status) => {
+            let ending = if status.len > buffer.size() { Ending::Truncated } else { Ending::Received };
+            (ending, Status { source: status.source, tag: status.tag, len: status.len.min(buffer.size()) })
+        }
+        Outcome::Sent => (Ending::Sent, nothing),
+        Outcome::Cancelled => (Ending::Cancelled, nothing),
+        Outcome::Failed(_) => (Ending::Failed, nothing),
+    };
+    Some((buffer.request, ending, status, shim.engine.has_completions()))
+}
