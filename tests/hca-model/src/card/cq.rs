@@ -83,7 +83,7 @@ impl Completion {
         } else {
             type Head = mlx5_cqe64__bindgen_ty_1__bindgen_ty_1;
             let Source { lid, qpn, service_level, has_grh } = self.source;
-            let flags = u32::from(has_grh) * GRH_IN_BUFFER | u32::from(service_level) << SERVICE_LEVEL_SHIFT;
+            let flags = (u32::from(has_grh) * GRH_IN_BUFFER) | (u32::from(service_level) << SERVICE_LEVEL_SHIFT);
             put(offset_of!(Head, slid), &lid.to_be_bytes());
             put(offset_of!(Head, flags_rqpn), &(flags | qpn).to_be_bytes());
             put(offset_of!(mlx5_cqe64, imm_inval_pkey), &self.immediate);
@@ -97,7 +97,7 @@ impl Completion {
         };
         place.fill(JUNK);
         place[..self.data.len()].copy_from_slice(&self.data);
-        let flags = u8::from(self.solicited) * SOLICITED_BIT | u8::from(owner);
+        let flags = (u8::from(self.solicited) * SOLICITED_BIT) | u8::from(owner);
         entry[CQE + offset_of!(mlx5_cqe64, op_own)] = (self.opcode << 4 | format) as u8 | flags;
         entry
     }

@@ -1,6 +1,7 @@
 //! The sysfs tree in which libibverbs and UCX discover the devices.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use crate::abi::{IB_USER_VERBS_ABI_VERSION, MLX5_IB_UVERBS_ABI_VERSION};
@@ -18,6 +19,7 @@ pub fn write(root: &Path, devices: &[Device]) -> std::io::Result<()> {
         fs::write(path, format!("{text}\n"))
     };
     put("infiniband_verbs/abi_version", &IB_USER_VERBS_ABI_VERSION.to_string())?;
+    fs::create_dir(root.join("class/infiniband"))?;
     let (vendor, part) = (device::PCI_VENDOR, device::PCI_DEVICE);
     for (index, device) in (0..).zip(devices) {
         let verbs = |name: &str, text: &str| put(&format!("infiniband_verbs/uverbs{index}/{name}"), text);
@@ -25,6 +27,12 @@ pub fn write(root: &Path, devices: &[Device]) -> std::io::Result<()> {
         verbs("dev", &format!("{DEVICE_MAJOR}:{}", FIRST_DEVICE_MINOR + index))?;
         verbs("abi_version", &MLX5_IB_UVERBS_ABI_VERSION.to_string())?;
 
+        // UCX finds the PCI function by resolving the link, as it is in the real tree.
+        let function = root.join(format!("devices/pci0000:00/0000:{:02x}:00.0", index + 1));
+        let node = function.join("infiniband").join(&device.name);
+        fs::create_dir_all(&node)?;
+        symlink(&function, node.join("device"))?;
+        symlink(&node, root.join("class/infiniband").join(&device.name))?;
         let card = |name: &str, text: &str| put(&format!("infiniband/{}/{name}", device.name), text);
         card("node_type", "1: CA")?;
         card("node_guid", &grouped(&device.guid()))?;
