@@ -192,6 +192,8 @@ fn trial(seed: usize, depth: usize) {
             (both.clone(), both)
         }
     };
+    let sample = received.times(3).filled(seed).pack();
+    assert!(sample == pattern::generate(sample.len(), seed), "the generator made a receive type that overlaps");
     let most = |datatype: &Datatype| LARGEST_SPAN / (width(datatype) as usize).max(1) * datatype.size();
     let large = scaled(random.usize(20_000..300_000)).min(most(&sent)).min(most(&received)) / sent.size();
     for count in [1, 1, random.usize(2..40).min(large), large, 1] {

@@ -61,7 +61,10 @@ fn a_wrong_transport_lists_the_valid_ones() -> Verdict {
 }
 
 fn self_alone_names_the_rank_that_it_cannot_reach() -> Verdict {
-    refused(launcher().mca(TRANSPORTS, "self"), &["reach rank ", "self", TRANSPORTS])
+    refused(
+        launcher().mca(TRANSPORTS, "self"),
+        &["rank 1 on ", "is unreachable", "mtl_rustmx_transports leaves it out"],
+    )
 }
 
 fn self_alone_serves_one_rank() -> Verdict {
