@@ -10,7 +10,10 @@ use crate::{talk::*, wrapper::job};
 pub const CASES: &[Case] = &[
     case!(thousands_keep_their_messages_apart),
     case!(a_reused_id_forgets_unreceived_messages),
+    case!(a_reused_id_forgets_messages_sent_after_the_free),
     case!(freed_with_transfers_pending),
+    case!(freed_between_a_matched_probe_and_its_receive),
+    case!(persistent_requests_outlive_their_communicator_and_type),
     case!(ranks_follow_the_communicator).ranks(4),
     case!(intercommunicators_name_the_remote_group).ranks(4),
     case!(spawned_ranks_are_reached).own_job(),
@@ -44,6 +47,62 @@ fn a_reused_id_forgets_unreceived_messages() {
         let abandoned = if round % 10 == 0 { 200 } else { 1 };
         (0..abandoned).rev().for_each(|tag| to(peer(), tag).on(&comm).put(64, 0));
         from(peer(), 0).on(&comm).probe();
+    }
+}
+
+/// The receiver has let go of the id when the messages come. The synchronous one can still be cancelled.
+fn a_reused_id_forgets_messages_sent_after_the_free() {
+    for round in 0..scaled(50) {
+        step!("round {round}");
+        let comm = world().duplicate();
+        ring(&comm, 8, round);
+        if rank() == 0 {
+            await_signal(1);
+            to(1, 0).on(&comm).put(64, 0);
+            let mut send = to(1, 0).on(&comm).isend(Mode::Synchronous, filled(nth(&CLASSES, round), 0));
+            send.cancel();
+            assert!(send.wait().cancelled, "a send that nobody can receive was not cancelled");
+        } else {
+            drop(comm);
+            signal(0);
+        }
+        barrier();
+    }
+}
+
+fn freed_between_a_matched_probe_and_its_receive() {
+    for len in CLASSES {
+        step!("{len} bytes");
+        let comm = world().duplicate();
+        let mut send = to(peer(), 1).on(&comm).isend(Mode::Synchronous, filled(len, len));
+        let (message, status) = from(peer(), 1).on(&comm).mprobe();
+        drop(comm);
+        ring(&world().duplicate(), len, 0);
+        assert_received(message.imrecv(blank(len)).complete(), status, len);
+        send.finish();
+    }
+}
+
+fn persistent_requests_outlive_their_communicator_and_type() {
+    for mode in [Mode::Standard, Mode::Synchronous, Mode::Buffered] {
+        for len in CLASSES {
+            step!("{len} bytes, {mode:?}");
+            let comm = world().duplicate();
+            let receive = from(peer(), 1).on(&comm).recv_init(blank(len));
+            let mut send = to(peer(), 1).on(&comm).send_init(mode, Layout::strided(len, 4, 9).filled(len));
+            send.release_type();
+            drop(comm);
+            let _successors = (world().duplicate(), Layout::strided(len, 4, 5));
+            let mut requests = [receive, send];
+            job::with_attached_buffer(2, 2 * len, || {
+                for _ in 0..2 {
+                    requests[0].clear();
+                    Request::start_all(&mut requests);
+                    requests.iter_mut().for_each(Request::finish);
+                    requests[0].buffer().assert_holds(len, len);
+                }
+            });
+        }
     }
 }
 

@@ -44,6 +44,16 @@ fn job(name: &str, cases: Vec<&'static Case>) -> Trial {
     })
 }
 
+/// Requests complete and are freed by another path under `MPI_THREAD_MULTIPLE`, which one threaded case turns on for
+/// its whole job.
+fn under_thread_multiple() -> Verdict {
+    let fits = |case: &&Case| case.ranks == 2 && case.isolation == Isolation::Shareable && !case.huge && !case.only_shm;
+    let threaded = cases::all().find(|case| case.threaded);
+    let others = cases::all().filter(fits).filter(|case| !case.threaded);
+    let names: Vec<_> = threaded.into_iter().chain(others).map(Case::name).collect();
+    launcher().pass(&names).map(drop)
+}
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // Most jobs keep two cores busy.
@@ -60,6 +70,7 @@ fn main() -> ExitCode {
             trials.push(trial);
         }
     }
+    trials.push(Trial::test("threads::other_cases_pass_under_thread_multiple", || Ok(under_thread_multiple()?)));
     for test in selection::TESTS.iter().chain(surroundings::TESTS) {
         let trial = Trial::test(test.name.trim_start_matches(concat!(module_path!(), "::")), || Ok((test.run)()?));
         trials.push(trial.with_ignored_flag(test.only_shm && !settings::uses_shm()));
