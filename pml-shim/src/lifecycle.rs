@@ -96,7 +96,7 @@ pub unsafe extern "C" fn rustmx_start(
     // SAFETY: the caller's strings.
     let (settings, node) = unsafe { (settings(job.settings, |_| true), CStr::from_ptr(job.node)) };
     let Some(settings) = trouble.note(settings) else { return false };
-    let place = Place { name: PeerName(job.name), node: node.to_string_lossy().into() };
+    let place = Place::new(PeerName(job.name), &node.to_string_lossy(), 1);
     log::start(Directory::describe(&mut host, place.name), internal::verbose(&settings));
 
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };

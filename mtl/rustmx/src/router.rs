@@ -14,6 +14,13 @@ use crate::{Error, Settings};
 pub struct Place {
     pub name: PeerName,
     pub node: String,
+    pub job_size: usize,
+}
+
+impl Place {
+    pub fn new(name: PeerName, node: &str, job_size: usize) -> Self {
+        Self { name, node: node.into(), job_size }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

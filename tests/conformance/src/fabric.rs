@@ -1,0 +1,42 @@
+//! What a job runs on.
+
+use std::sync::Arc;
+
+use rustmx::Settings;
+use rustmx::internal::{Place, Router};
+use rustmx_transport::{Directory, PeerName, Transport, Unreachable};
+
+pub trait Fabric {
+    type Transport: Transport;
+    /// Whether every rank of a job is one engine, sending to itself.
+    const ALONE: bool = false;
+
+    /// One end for each rank, named by its rank.
+    fn open(ranks: usize) -> Vec<Self::Transport>;
+}
+
+/// The product's own transports, as `mtl_rustmx_transports` would choose them.
+pub fn routers(transports: &str, ranks: usize) -> Vec<Router> {
+    let mut settings = Settings::default();
+    settings.set("transports", transports).unwrap();
+    let place = |rank| Place::new(PeerName(rank as u64), "here", ranks);
+    (0..ranks).map(|rank| Router::open(&settings, &place(rank)).unwrap()).collect()
+}
+
+/// Every rank's address, by rank.
+#[derive(Clone)]
+pub struct Names(pub Arc<Vec<Vec<u8>>>);
+
+impl Directory for Names {
+    fn address(&mut self, name: PeerName) -> Result<Vec<u8>, Unreachable> {
+        self.0.get(name.0 as usize).cloned().ok_or_else(|| Unreachable("it has no address".into()))
+    }
+
+    fn describe(&mut self, name: PeerName) -> String {
+        format!("rank {}", name.0)
+    }
+
+    fn member(&mut self, _: u32, rank: u32) -> Option<PeerName> {
+        Some(PeerName(rank.into()))
+    }
+}

@@ -1,0 +1,177 @@
+//! Several engines in one thread, which a test drives in turn.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustmx_engine::{
+    Completion, Engine, Envelope, MessageId, Mode, Options, Outcome, Pattern, ReceiveId, SendId, Status,
+};
+use rustmx_transport::{PeerName, Transport};
+
+use crate::{Fabric, Names, TestBuffer};
+
+pub const ANY_SOURCE: u32 = Pattern::ANY_SOURCE;
+pub const ANY_TAG: i32 = Pattern::ANY_TAG;
+
+/// Only a hang takes this long, even in an emulated machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+const MARKER_CONTEXT: u32 = 99;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Op {
+    rank: u32,
+    label: usize,
+    id: Id,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Id {
+    Send(SendId),
+    Receive(ReceiveId),
+}
+
+pub struct Job<F: Fabric> {
+    engines: Vec<Option<Engine<F::Transport, TestBuffer>>>,
+    finished: HashMap<usize, Completion<TestBuffer>>,
+    labels: usize,
+    /// Of the operations started from now on.
+    pub context: u32,
+    pub mode: Mode,
+    pub contiguous: bool,
+}
+
+impl<F: Fabric> Job<F> {
+    pub fn new(ranks: usize) -> Self {
+        Self::with_options(ranks, Options::default())
+    }
+
+    pub fn with_options(ranks: usize, options: Options) -> Self {
+        Self::on(F::open(if F::ALONE { 1 } else { ranks }), options)
+    }
+
+    pub fn on(transports: Vec<F::Transport>, options: Options) -> Self {
+        let names = Names(Arc::new(transports.iter().map(Transport::address).collect()));
+        let engine = |transport| Some(Engine::new(transport, Box::new(names.clone()), options));
+        let engines = transports.into_iter().map(engine).collect();
+        Self { engines, finished: HashMap::new(), labels: 0, context: 0, mode: Mode::Standard, contiguous: true }
+    }
+
+    fn place(rank: u32) -> usize {
+        if F::ALONE { 0 } else { rank as usize }
+    }
+
+    pub fn engine(&mut self, rank: u32) -> &mut Engine<F::Transport, TestBuffer> {
+        self.engines[Self::place(rank)].as_mut().expect("a live rank")
+    }
+
+    /// Ends a rank without a word to its peers.
+    pub fn kill(&mut self, rank: u32) {
+        self.engines[Self::place(rank)] = None;
+    }
+
+    fn label(&mut self) -> usize {
+        self.labels += 1;
+        self.labels
+    }
+
+    pub fn pattern(&self, source: u32, tag: i32) -> Pattern {
+        Pattern { context: self.context, source, tag }
+    }
+
+    /// Tries the short path first, as the shim does.
+    pub fn send(&mut self, from: u32, to: u32, tag: i32, bytes: &[u8]) -> Op {
+        let (label, mode) = (self.label(), self.mode);
+        let buffer = TestBuffer::new(label, bytes.into(), self.contiguous);
+        let envelope = Envelope { context: self.context, source: from, tag };
+        let short = self.contiguous && mode == Mode::Standard;
+        let engine = self.engine(from);
+        let peer = engine.peer(PeerName(Self::place(to) as u64));
+        if short && engine.try_send(peer, envelope, bytes) {
+            self.finished.insert(label, Completion { buffer, outcome: Outcome::Sent });
+            return Op { rank: from, label, id: Id::Send(SendId(0)) };
+        }
+        Op { rank: from, label, id: Id::Send(engine.send(peer, envelope, mode, buffer)) }
+    }
+
+    pub fn receive(&mut self, rank: u32, source: u32, tag: i32, capacity: usize) -> Op {
+        let (label, pattern) = (self.label(), self.pattern(source, tag));
+        let buffer = TestBuffer::blank(label, capacity, self.contiguous);
+        Op { rank, label, id: Id::Receive(self.engine(rank).receive(pattern, buffer)) }
+    }
+
+    pub fn receive_claimed(&mut self, rank: u32, message: MessageId, capacity: usize) -> Op {
+        let buffer = TestBuffer::blank(self.label(), capacity, self.contiguous);
+        Op { rank, label: buffer.label, id: Id::Receive(self.engine(rank).receive_claimed(message, buffer)) }
+    }
+
+    pub fn probe(&mut self, rank: u32, source: u32, tag: i32) -> Option<Status> {
+        let pattern = self.pattern(source, tag);
+        self.engine(rank).probe(pattern)
+    }
+
+    pub fn claim(&mut self, rank: u32, source: u32, tag: i32) -> Option<(MessageId, Status)> {
+        let pattern = self.pattern(source, tag);
+        self.engine(rank).claim(pattern)
+    }
+
+    pub fn cancel(&mut self, op: Op) {
+        match op.id {
+            Id::Send(send) => self.engine(op.rank).cancel_send(send),
+            Id::Receive(receive) => self.engine(op.rank).cancel_receive(receive),
+        }
+    }
+
+    /// How the operation has ended so far. Makes no progress.
+    pub fn outcome(&mut self, op: Op) -> Option<Outcome> {
+        for engine in self.engines.iter_mut().flatten() {
+            while let Some(completion) = engine.next_completion() {
+                assert!(self.finished.insert(completion.buffer.label, completion).is_none(), "completed twice");
+            }
+        }
+        self.finished.get(&op.label).map(|completion| completion.outcome)
+    }
+
+    /// Waits with only these ranks making progress. The others are computing.
+    pub fn wait_among(&mut self, ranks: &[u32], op: Op) -> Outcome {
+        let start = Instant::now();
+        loop {
+            if let Some(outcome) = self.outcome(op) {
+                return outcome;
+            }
+            assert!(start.elapsed() < PATIENCE, "{op:?} hangs");
+            if ranks.iter().map(|&rank| self.engine(rank).progress()).sum::<usize>() == 0 {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    fn live_ranks(&self) -> Vec<u32> {
+        (0..).zip(&self.engines).filter(|(_, engine)| engine.is_some()).map(|(rank, _)| rank).collect()
+    }
+
+    pub fn wait(&mut self, op: Op) -> Outcome {
+        self.wait_among(&self.live_ranks(), op)
+    }
+
+    /// Waits for a receive, and checks its status and every byte of its buffer.
+    pub fn expect(&mut self, receive: Op, source: u32, tag: i32, message: &[u8]) {
+        assert_eq!(self.wait(receive), Outcome::Received(Status { source, tag, len: message.len() }));
+        self.finished.remove(&receive.label).expect("finished").buffer.assert_holds(message);
+    }
+
+    /// Delivers every envelope sent so far and the answers to them, by sending markers down the same ordered lanes.
+    pub fn run_until_quiet(&mut self) {
+        let saved = (self.context, self.mode);
+        (self.context, self.mode) = (MARKER_CONTEXT, Mode::Synchronous);
+        let ranks = self.live_ranks();
+        for _ in 0..2 {
+            for (&from, &to) in ranks.iter().flat_map(|from| ranks.iter().map(move |to| (from, to))) {
+                self.receive(to, from, 0, 0);
+                let marker = self.send(from, to, 0, &[]);
+                assert_eq!(self.wait(marker), Outcome::Sent);
+            }
+        }
+        (self.context, self.mode) = saved;
+    }
+}
