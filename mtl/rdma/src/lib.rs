@@ -1,0 +1,60 @@
+//! Internal to rustmx, with no stable interface: the five RDMA transports.
+//!
+//! Three services (`rc`, `dc`, `ud`) run over two drivers (`driver::mlx5`, `driver::verbs`). RC and DC
+//! leave reliability to the card and share `reliable`; they differ in how a peer gets a send queue.
+
+mod adapter;
+mod address;
+#[allow(unsafe_code)]
+mod buffers;
+mod datagram;
+mod dc;
+mod driver;
+mod kind;
+mod port;
+mod rc;
+mod rdma;
+mod registration;
+mod reliable;
+mod settings;
+mod ticker;
+mod ud;
+
+pub use kind::{Kind, Service};
+pub use port::{Limits, LinkLayer, Port, PortState, ports};
+pub use rdma::Rdma;
+pub use registration::{memory_released, trust_memory_hooks};
+pub use settings::Settings;
+
+/// Why something cannot be done, and the remedy where there is one, worded for users.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+impl Error {
+    /// A verb failed while we tried to do `action`.
+    fn from_verb(action: &str, error: &std::io::Error) -> Self {
+        let remedy = match error.raw_os_error() {
+            Some(libc::ENOMEM | libc::EPERM) => "; the limit on locked memory may be too low: raise `ulimit -l`",
+            Some(libc::EACCES) => "; this user needs to read and write the files in /dev/infiniband",
+            _ => "",
+        };
+        Self(format!("cannot {action}: {error}{remedy}"))
+    }
+
+    /// Names the port or device on which it happened.
+    fn on(self, place: &str) -> Self {
+        Self(format!("{place}: {}", self.0))
+    }
+}
+
+/// Says what we were doing when a verb failed.
+trait During<T> {
+    fn during(self, action: &str) -> Result<T, Error>;
+}
+
+impl<T> During<T> for std::io::Result<T> {
+    fn during(self, action: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::from_verb(action, &error))
+    }
+}

@@ -107,6 +107,10 @@ impl Context {
         }
     }
 
+    pub fn library(&self) -> &'static Library {
+        self.library
+    }
+
     /// True in a forked child. It shares the parent's kernel objects, so it must not change or destroy them.
     pub fn is_inherited(&self) -> bool {
         self.opener != std::process::id()

@@ -1,0 +1,208 @@
+//! An open port: its address, its routes to peers, and the steps that make a queue pair ready.
+
+use crate::address::{Address, Gid, Network, WIRE_VERSION};
+use crate::settings::GidEntry;
+use crate::{During, Error, Kind, Limits, LinkLayer, Port, Settings};
+use if_addrs::IfAddr;
+use rustmx_transport::{PeerName, Unreachable};
+use rustmx_verbs_sys::abi::*;
+use rustmx_verbs_sys::{AddressHandle, Context, QueuePair};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+
+/// The card waits 4.096 µs × 2^18, about a second, for an acknowledgement: long enough for a congested network.
+const ACK_TIMEOUT: u8 = 18;
+/// The most that the field holds. A silent peer therefore fails after eight timeouts.
+const RETRIES: u8 = 7;
+/// Seven means for ever: a receiver that has no buffer posted is busy, not dead.
+const NOT_READY_RETRIES: u8 = 7;
+/// Code 12 makes such a sender pause for 0.64 ms, in which a polling receiver empties its whole queue.
+const NOT_READY_PAUSE: u8 = 12;
+/// More reads in flight than this gain nothing, since each is long.
+const MOST_READS: u32 = 16;
+
+#[derive(Clone)]
+pub struct Adapter {
+    pub kind: Kind,
+    pub name: String,
+    pub context: Arc<Context>,
+    pub limits: Limits,
+    /// The service fills in `queue`.
+    pub address: Address,
+    port: u8,
+    gid_index: u8,
+    partition_index: u16,
+    service_level: u8,
+    traffic_class: u8,
+}
+
+impl Adapter {
+    pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
+        let context = Context::open(&port.device).during("open the device")?;
+        let attributes = &port.attributes;
+        let GidEntry { index: gid_index, gid, network } = settings.choose_gid(&gid_table(&context, port))?;
+        let partitions = (0..attributes.pkey_tbl_len)
+            .filter_map(|index| Some((index, context.partition_key(port.number, index).ok()?)));
+        let (partition_index, partition) = settings.choose_partition(partitions)?;
+        let service_level = settings.choose_service_level(network)?;
+        let traffic_class = settings.choose_traffic_class(network)?;
+        // On InfiniBand, another GID or a traffic class has an effect only if packets carry the global header.
+        let global = network != Network::InfiniBand
+            || attributes.flags & IBV_QPF_GRH_REQUIRED != 0
+            || gid_index != 0
+            || traffic_class != 0;
+        let limits = port.limits();
+        let address = Address {
+            version: WIRE_VERSION,
+            service: kind.service() as u8,
+            network: network as u8,
+            mtu: attributes.active_mtu.clamp(1, 5) as u8,
+            reads: limits.reads.min(MOST_READS) as u8,
+            global: global.into(),
+            subnet_bits: if network == Network::InfiniBand { 64 } else { subnet_bits(gid) },
+            lid: attributes.lid.into(),
+            partition: partition.into(),
+            queue: 0.into(),
+            max_message: limits.message_bytes.max(port.mtu()).into(),
+            // The kernel seeds the hasher. The process id tells a forked child from its parent.
+            token: RandomState::new().hash_one((name, std::process::id())).into(),
+            name: name.0.into(),
+            gid,
+        };
+        tracing::info!(
+            "{} on {}: {network}, GID {gid_index} ({}), partition {partition:#06x}, service level {service_level}, \
+             traffic class {traffic_class}, MTU {}",
+            kind.name(),
+            port.name(),
+            gid.ip(),
+            port.mtu(),
+        );
+        let (name, port) = (port.name().to_owned(), port.number);
+        Ok(Self {
+            kind,
+            name,
+            context,
+            limits,
+            address,
+            port,
+            gid_index,
+            partition_index,
+            service_level,
+            traffic_class,
+        })
+    }
+
+    /// Checks the address that `connect` was given.
+    pub fn admit(&self, name: PeerName, bytes: &[u8]) -> Result<Address, Unreachable> {
+        let address = Address::parse(bytes).map_err(|error| self.unreachable(error))?;
+        self.address.reaches(&address).map_err(|error| self.unreachable(error))?;
+        if address.name() != name {
+            return Err(self.unreachable(Error("the address is that of another process".into())));
+        }
+        Ok(address)
+    }
+
+    pub fn unreachable(&self, error: Error) -> Unreachable {
+        Unreachable(error.on(&self.name).0)
+    }
+
+    /// Words a peer's failure, and blames our own port if that is down.
+    pub fn cause(&self, what: &str) -> String {
+        let down = self.context.port(self.port).is_ok_and(|port| port.state != IBV_PORT_ACTIVE);
+        format!("{} on {}: {what}{}", self.kind.name(), self.name, if down { "; this port is down" } else { "" })
+    }
+
+    fn route_to(&self, peer: &Address) -> ibv_ah_attr {
+        let local =
+            ibv_ah_attr { dlid: peer.lid.get(), sl: self.service_level, port_num: self.port, ..Default::default() };
+        if self.address.global == 0 && peer.global == 0 {
+            return local;
+        }
+        let (sgid_index, traffic_class) = (self.gid_index, self.traffic_class);
+        ibv_ah_attr { is_global: 1, dgid: peer.gid.0, sgid_index, traffic_class, hop_limit: u8::MAX, ..local }
+    }
+
+    pub fn handle_for(&self, peer: &Address) -> Result<AddressHandle, Error> {
+        AddressHandle::new(&self.context, self.route_to(peer)).during(&format!("find a route to {}", peer.gid.ip()))
+    }
+
+    /// Every attribute of a queue pair that talks to `peer`. Each step's mask picks from them.
+    fn attributes(&self, peer: &Address) -> ibv_qp_attr {
+        let reads = self.address.reads.min(peer.reads);
+        ibv_qp_attr {
+            pkey_index: self.partition_index,
+            port_num: self.port,
+            qkey: self.address.datagram_key(),
+            // Never remote write.
+            qp_access_flags: IBV_ACCESS_REMOTE_READ,
+            ah_attr: self.route_to(peer),
+            path_mtu: self.address.mtu.min(peer.mtu).into(),
+            rq_psn: peer.first_packet(),
+            sq_psn: self.address.first_packet(),
+            max_rd_atomic: reads,
+            max_dest_rd_atomic: reads,
+            min_rnr_timer: NOT_READY_PAUSE,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
+            ..Default::default()
+        }
+    }
+
+    pub fn start_datagrams(&self, pair: &QueuePair) -> io::Result<()> {
+        start(pair, self.attributes(&self.address), &[ON_PORT | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN])
+    }
+
+    /// Joins a new RC queue pair to the peer's, whose number is `theirs`.
+    pub fn start_connection(&self, pair: &QueuePair, peer: &Address, theirs: u32) -> io::Result<()> {
+        let receiving = RECEIVING | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC;
+        let attributes = ibv_qp_attr { dest_qp_num: theirs, ..self.attributes(peer) };
+        start(pair, attributes, &[ON_PORT | IBV_QP_ACCESS_FLAGS, receiving, SENDING])
+    }
+
+    pub fn start_initiator(&self, pair: &QueuePair) -> io::Result<()> {
+        start(pair, self.attributes(&self.address), &[ON_PORT, IBV_QP_AV | IBV_QP_PATH_MTU, SENDING])
+    }
+
+    pub fn start_target(&self, pair: &QueuePair) -> io::Result<()> {
+        start(pair, self.attributes(&self.address), &[ON_PORT | IBV_QP_ACCESS_FLAGS, RECEIVING])
+    }
+}
+
+const ON_PORT: u32 = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+const RECEIVING: u32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
+const SENDING: u32 = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+
+fn start(pair: &QueuePair, attributes: ibv_qp_attr, masks: &[u32]) -> io::Result<()> {
+    let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
+    states.into_iter().zip(masks).try_for_each(|(state, &mask)| pair.move_to(state, mask, attributes))
+}
+
+fn gid_table(context: &Context, port: &Port) -> Vec<GidEntry> {
+    let entry = |index| {
+        let gid = Gid(context.gid(port.number, index)?);
+        let network = match port.link_layer() {
+            LinkLayer::InfiniBand => Network::InfiniBand,
+            // A kernel that does not tell the type has only version 1.
+            LinkLayer::Ethernet => match port.read_sysfs(&format!("ports/{}/gid_attrs/types/{index}", port.number)) {
+                Some(kind) if kind == "RoCE v2" => Network::RoceV2,
+                _ => Network::RoceV1,
+            },
+        };
+        Some(GidEntry { index, gid, network })
+    };
+    (0..=u8::MAX).take(port.attributes.gid_tbl_len as usize).filter_map(entry).collect()
+}
+
+/// The netmask of the interface that has this address, or the usual one if this namespace cannot see it.
+fn subnet_bits(gid: Gid) -> u8 {
+    const BEFORE_IPV4: u8 = 96;
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    match interfaces.into_iter().map(|interface| interface.addr).find(|address| address.ip() == gid.ip()) {
+        Some(IfAddr::V4(address)) => BEFORE_IPV4 + address.prefixlen,
+        Some(IfAddr::V6(address)) => address.prefixlen,
+        None if gid.ip().is_ipv4() => BEFORE_IPV4 + 24,
+        None => 64,
+    }
+}

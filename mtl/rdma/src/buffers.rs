@@ -1,0 +1,100 @@
+//! Registered memory of our own, cut into equal slots.
+
+use crate::driver::Segment;
+use crate::{During, Error};
+use rustmx_verbs_sys::abi::IBV_ACCESS_LOCAL_WRITE;
+use rustmx_verbs_sys::{Context, MemoryRegion};
+use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
+use std::sync::Arc;
+
+pub fn page_size() -> usize {
+    // SAFETY: no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Whole pages, since a forked child may be denied every page that is registered.
+struct Pages {
+    start: *mut u8,
+    layout: Layout,
+    context: Arc<Context>,
+}
+
+// SAFETY: it owns the memory.
+unsafe impl Send for Pages {}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if !self.context.is_inherited() {
+            // SAFETY: allocated with this layout.
+            unsafe { dealloc(self.start, self.layout) }
+        }
+    }
+}
+
+pub struct Buffers {
+    // Dropped before the pages.
+    region: MemoryRegion,
+    pages: Pages,
+    count: usize,
+    slot_len: usize,
+}
+
+impl Buffers {
+    pub fn new(context: &Arc<Context>, count: usize, slot_len: usize) -> Result<Self, Error> {
+        let layout = Layout::from_size_align((count * slot_len).max(1), page_size()).expect("a few MiB").pad_to_align();
+        // SAFETY: the size is not zero.
+        let start = unsafe { alloc_zeroed(layout) };
+        if start.is_null() {
+            handle_alloc_error(layout);
+        }
+        let pages = Pages { start, layout, context: context.clone() };
+        let region = MemoryRegion::register(context, start.expose_provenance(), layout.size(), IBV_ACCESS_LOCAL_WRITE)
+            .during(&format!("register {} KiB of buffers", layout.size() >> 10))?;
+        Ok(Self { region, pages, count, slot_len })
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn slot_len(&self) -> usize {
+        self.slot_len
+    }
+
+    #[inline]
+    fn start_of(&self, slot: usize, len: usize) -> *mut u8 {
+        assert!(slot < self.count && len <= self.slot_len, "a buffer lies inside its pool");
+        self.pages.start.wrapping_add(slot * self.slot_len)
+    }
+
+    /// The first `len` bytes of `slot`, which must not be posted as a receive.
+    #[inline]
+    pub fn bytes(&self, slot: usize, len: usize) -> &[u8] {
+        // SAFETY: inside the pages, which are initialised.
+        unsafe { std::slice::from_raw_parts(self.start_of(slot, len), len) }
+    }
+
+    /// The first `len` bytes of `slot`, which must not be posted at all.
+    #[inline]
+    pub fn bytes_mut(&mut self, slot: usize, len: usize) -> &mut [u8] {
+        // SAFETY: as above, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(slot, len), len) }
+    }
+
+    #[inline]
+    pub fn segment(&self, slot: usize, len: usize) -> Segment {
+        Segment { address: self.start_of(slot, len).addr() as u64, len: len as u32, key: self.region.local_key }
+    }
+}
+
+/// Buffers for sending. The one freed last is used next, since it is still in the cache.
+pub struct Pool {
+    pub buffers: Buffers,
+    pub free: Vec<u16>,
+}
+
+impl Pool {
+    pub fn new(context: &Arc<Context>, count: u16, slot_len: usize) -> Result<Self, Error> {
+        Ok(Self { buffers: Buffers::new(context, count.into(), slot_len)?, free: (0..count).rev().collect() })
+    }
+}

@@ -1,0 +1,235 @@
+//! Posting and polling. A driver does not know which service uses it.
+
+#[allow(unsafe_code)]
+pub mod mlx5;
+#[allow(unsafe_code)]
+pub mod verbs;
+
+use crate::Error;
+use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
+use std::fmt;
+use std::sync::Arc;
+
+/// The longest inline send on a connection: with its headers, it fills the 256 bytes of a BlueFlame write.
+pub const INLINE_CONNECTED: usize = 236;
+/// The same where each send also carries its 48-byte path.
+pub const INLINE_ADDRESSED: usize = 188;
+/// Completions are acknowledged, and receive slots posted again, this many at a time.
+pub const REFILL_BATCH: usize = 16;
+
+pub trait Driver: Sized + Send + 'static {
+    /// Where a datagram or DC packet goes.
+    type Path: Send;
+    type Queue: SendQueue<Path = Self::Path>;
+    /// Receives through a shared receive queue.
+    type SharedInbox: Inbox;
+    /// Receives through the ring of one queue pair.
+    type OwnInbox: Inbox;
+
+    /// `key` is the datagram key of the peer's `queue`.
+    fn datagram_path(handle: AddressHandle, queue: u32, key: u32) -> Result<Self::Path, Error>;
+
+    /// `service` is `IBV_QPT_RC` or `IBV_QPT_UD`. The driver chooses `spec.inline`.
+    fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error>;
+
+    fn shared_inbox(
+        completions: &Arc<CompletionQueue>,
+        shared: &Arc<SharedReceiveQueue>,
+        slots: usize,
+        slot_len: usize,
+    ) -> Result<Self::SharedInbox, Error>;
+
+    fn own_inbox(
+        completions: &Arc<CompletionQueue>,
+        pair: &Arc<QueuePair>,
+        slots: usize,
+        slot_len: usize,
+    ) -> Result<Self::OwnInbox, Error>;
+}
+
+/// A place in a send queue. It wraps, and a request takes one to four, so no queue holds more requests than places.
+pub type Position = u16;
+
+/// Registered memory, here or at a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// Whether a send must give a completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Always,
+    /// As often as the driver needs to keep its queue moving.
+    Seldom,
+}
+
+/// Which threads ring a queue's doorbell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ringer {
+    /// All such queues of a context are used by one thread at a time.
+    Foreground,
+    /// It may be rung at the same time as the others. It must be its context's first queue.
+    Background,
+}
+
+/// The sending half of a queue pair. `to` is `None` on a connection. Each post needs [`has_room`](Self::has_room).
+pub trait SendQueue: Sized + Send {
+    type Path;
+
+    fn new(pair: Arc<QueuePair>, ringer: Ringer) -> Result<Self, Error>;
+
+    fn pair(&self) -> &QueuePair;
+
+    fn cursors(&self) -> &Cursors;
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.cursors().outstanding() <= self.cursors().limit
+    }
+
+    /// Sends as many bytes as `fill` writes, of `max_len`, which is within the inline limit.
+    fn send_inline(
+        &mut self,
+        to: Option<&Self::Path>,
+        max_len: usize,
+        signal: Signal,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), Fault>;
+
+    /// Sends whatever `from`, which is not empty, holds when the card gets to it.
+    fn send(&mut self, to: Option<&Self::Path>, from: Segment, signal: Signal) -> Result<(), Fault>;
+
+    /// Always gives a completion.
+    ///
+    /// # Safety
+    /// `into` must be left to the card until then.
+    #[allow(unsafe_code)]
+    unsafe fn read(&mut self, to: Option<&Self::Path>, from: Segment, into: Segment) -> Result<(), Fault>;
+
+    /// On a connection, makes sure that a completion will cover all that was posted. It needs nothing of the peer.
+    fn confirm(&mut self);
+
+    /// Frees the request at `position` and all before it.
+    fn complete(&mut self, position: Position);
+
+    /// The queue pair has been through the reset state.
+    fn restart(&mut self);
+}
+
+/// How far a send queue has got.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursors {
+    /// Where the next request goes.
+    pub head: Position,
+    /// Just past the last request known to be complete.
+    pub tail: Position,
+    /// Just past the last request that asked for a completion.
+    pub signalled: Position,
+    /// The most places that may be outstanding before a post.
+    limit: Position,
+}
+
+impl Cursors {
+    fn new(limit: Position) -> Self {
+        Self { head: 0, tail: 0, signalled: 0, limit }
+    }
+
+    #[inline]
+    pub fn outstanding(&self) -> Position {
+        self.head.wrapping_sub(self.tail)
+    }
+
+    #[inline]
+    pub fn is_outstanding(&self, position: Position) -> bool {
+        position.wrapping_sub(self.tail) < self.outstanding()
+    }
+
+    /// Whether the request that ends at `end` has yet to complete.
+    #[inline]
+    pub fn awaits(&self, end: Position) -> bool {
+        self.is_outstanding(end.wrapping_sub(1))
+    }
+
+    /// Takes `places`, and says whether that request asks for a completion: one does after each `gap` places.
+    #[inline]
+    fn advance(&mut self, places: Position, signal: Signal, gap: Position) -> bool {
+        self.head = self.head.wrapping_add(places);
+        let signalled = signal == Signal::Always || self.head.wrapping_sub(self.signalled) >= gap;
+        if signalled {
+            self.signalled = self.head;
+        }
+        signalled
+    }
+}
+
+/// A completion queue, and the receive buffers that complete on it.
+pub trait Inbox: Send {
+    type Watch: Watch;
+
+    /// False only if [`take`](Self::take) would find nothing.
+    fn may_have_news(&self) -> bool;
+
+    /// Hands over the next completion, if there is one, and then recycles its buffer.
+    fn take(&mut self, handler: &mut impl Handler) -> bool;
+
+    fn watch(&self) -> Self::Watch;
+
+    /// Moves one of this inbox's watches to its next completion.
+    fn rewatch(&self, watch: &mut Self::Watch);
+}
+
+/// Answers [`Inbox::may_have_news`] without the inbox, and so without its lock, until someone takes a completion.
+pub trait Watch: Send {
+    fn may_have_news(&self) -> bool;
+}
+
+/// `queue` is the number of a queue pair of ours.
+pub trait Handler {
+    fn received(&mut self, queue: u32, packet: &[u8]);
+    fn receive_failed(&mut self, queue: u32, fault: Fault);
+    fn sent(&mut self, queue: u32, position: Position, result: Result<(), Fault>);
+}
+
+/// Why a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    NoAnswer,
+    Flushed,
+    /// The sender gave up a message half way, and will send it again if it can.
+    Aborted,
+    RemoteAccess,
+    RemoteRejection,
+    LocalLength,
+    LocalProtection,
+    /// The provider would not take the request, with this error number.
+    Refused(i32),
+    Other {
+        status: u8,
+        vendor: u8,
+    },
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match *self {
+            Self::NoAnswer => {
+                "it does not answer (transport retries exceeded); the process, its node or a link is down"
+            }
+            Self::Flushed => "the queue pair has stopped and flushed its work",
+            Self::Aborted => "it aborted a message",
+            Self::RemoteAccess => "it refused a read of its memory (remote access error)",
+            Self::RemoteRejection => "its card rejected a request (remote invalid request or operation error)",
+            Self::LocalLength => "a packet was longer than its buffer (local length error)",
+            Self::LocalProtection => "the card could not reach a buffer (local protection error)",
+            Self::Refused(number) => {
+                return write!(formatter, "cannot post a request: {}", std::io::Error::from_raw_os_error(number));
+            }
+            Self::Other { status, vendor } => {
+                return write!(formatter, "a request failed with status {status:#x}, vendor code {vendor:#x}");
+            }
+        })
+    }
+}

@@ -1,0 +1,224 @@
+//! The ports of this machine, and what each can do.
+
+use crate::{During, Error, Kind, Service, Settings};
+use rustmx_verbs_sys::abi::*;
+use rustmx_verbs_sys::{CompletionQueue, Context, Device, Library, QueuePair, QueuePairSpec};
+use std::fmt;
+use std::sync::OnceLock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Down,
+    /// The link is up, but no subnet manager has activated it.
+    Waiting,
+    Active,
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(["down", "waiting for a subnet manager", "active"][*self as usize])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}
+
+/// What the device reports that it can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub queue_pairs: u32,
+    pub queue_depth: u32,
+    pub completions: u32,
+    /// Zero without shared receive queues.
+    pub shared_receives: u32,
+    /// Remote reads in flight on one queue pair, in either direction.
+    pub reads: u32,
+    pub message_bytes: u32,
+    pub registration_bytes: u64,
+}
+
+/// One port of one device, as it was when [`ports`] looked. It holds no kernel resource.
+#[derive(Clone)]
+pub struct Port {
+    pub(crate) device: Device,
+    pub(crate) number: u8,
+    pub(crate) attributes: ibv_port_attr,
+    name: String,
+    limits: Limits,
+    dc_probe: OnceLock<Result<(), Error>>,
+}
+
+/// Every port, usable or not, in the order of their names. The list is never empty.
+pub fn ports(settings: &Settings) -> Result<Vec<Port>, Error> {
+    let library = Library::load(settings.library_dir.as_deref()).map_err(|error| {
+        Error(format!("cannot load libibverbs ({error}); install rdma-core, or name the folder that holds it"))
+    })?;
+    let devices = match Device::all(library) {
+        // The kernel has no verbs at all.
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
+        devices => devices.during("list RDMA devices")?,
+    };
+    let (mut ports, mut troubles) = (Vec::new(), Vec::new());
+    for device in devices {
+        match ports_of(&device) {
+            Ok(more) => ports.extend(more),
+            Err(error) => troubles.push(error.on(&device.name()).0),
+        }
+    }
+    if ports.is_empty() {
+        let none = "libibverbs finds no RDMA device; if there is a card, load its driver and ib_uverbs, \
+            install rdma-core's providers, and give a container /dev/infiniband";
+        return Err(Error(if troubles.is_empty() { none.into() } else { troubles.join("; ") }));
+    }
+    for trouble in troubles {
+        tracing::info!("{trouble}");
+    }
+    ports.sort_by(|one, other| (one.name.len(), &one.name).cmp(&(other.name.len(), &other.name)));
+    Ok(ports)
+}
+
+fn ports_of(device: &Device) -> Result<Vec<Port>, Error> {
+    let context = Context::open(device).during("open the device")?;
+    let card = context.attributes().during("query the device")?;
+    let port = |number| {
+        let attributes = context.port(number).during("query a port")?;
+        let limits = Limits {
+            queue_pairs: card.max_qp,
+            queue_depth: card.max_qp_wr,
+            completions: card.max_cqe,
+            shared_receives: if card.max_srq == 0 { 0 } else { card.max_srq_wr },
+            reads: card.max_qp_rd_atom.min(card.max_qp_init_rd_atom),
+            message_bytes: attributes.max_msg_sz,
+            registration_bytes: card.max_mr_size,
+        };
+        let name = format!("{}:{number}", device.name());
+        Ok(Port { device: device.clone(), number, attributes, name, limits, dc_probe: OnceLock::new() })
+    };
+    (1..=card.phys_port_cnt).map(port).collect()
+}
+
+impl Port {
+    /// Such as `mlx5_0:1`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn state(&self) -> PortState {
+        match self.attributes.state {
+            IBV_PORT_ACTIVE => PortState::Active,
+            IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Waiting,
+            _ => PortState::Down,
+        }
+    }
+
+    pub fn link_layer(&self) -> LinkLayer {
+        if self.attributes.link_layer == IBV_LINK_LAYER_ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand }
+    }
+
+    /// The nominal rate in megabits a second.
+    pub fn rate_mbps(&self) -> Option<u32> {
+        // Each is a one-bit code: widths 1, 4, 8, 12 and 2, and speeds from SDR to NDR.
+        let lanes = [1, 4, 8, 12, 2].get(self.attributes.active_width.trailing_zeros() as usize)?;
+        let speeds = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+        Some(lanes * speeds.get(self.attributes.active_speed.trailing_zeros() as usize)?)
+    }
+
+    /// In bytes.
+    pub fn mtu(&self) -> u32 {
+        128 << self.attributes.active_mtu.clamp(1, 5)
+    }
+
+    pub fn numa_node(&self) -> Option<u32> {
+        self.read_sysfs("device/numa_node")?.parse().ok()
+    }
+
+    /// The CPUs nearest the device, in rising order.
+    pub fn local_cpus(&self) -> Option<Vec<usize>> {
+        cpus_in_mask(&self.read_sysfs("device/local_cpus")?)
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Says why `kind` cannot run here, and what to do about it.
+    pub fn supports(&self, kind: Kind) -> Result<(), Error> {
+        let reason = if !self.device.speaks_infiniband() {
+            "it is neither InfiniBand nor RoCE, which rustmx needs".into()
+        } else if self.state() == PortState::Down {
+            "the port is down; check its cable and switch, and on RoCE its network interface".into()
+        } else if self.state() == PortState::Waiting {
+            "the port is not active; start a subnet manager, such as opensm".into()
+        } else if kind.is_mlx5() && !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            "the mlx5 transports run on x86-64 and aarch64 only; use rc_verbs or ud_verbs".into()
+        } else if let Some(error) = self.device.library().mlx5_error().filter(|_| kind.is_mlx5()) {
+            format!("cannot load libmlx5 ({error}); install rdma-core's providers, or use rc_verbs or ud_verbs")
+        } else if kind.is_mlx5() && !self.device.is_mlx5() {
+            "it is not an mlx5 device; use rc_verbs or ud_verbs".into()
+        } else if kind.service() != Service::Ud && self.limits.shared_receives == 0 {
+            "it has no shared receive queues; use ud_verbs".into()
+        } else if kind.service() == Service::Dc {
+            return self.dc_probe.get_or_init(|| self.probe_dc().map_err(|error| error.on(&self.name))).clone();
+        } else {
+            return Ok(());
+        };
+        Err(Error(reason).on(&self.name))
+    }
+
+    /// No public attribute tells of DC, so try to make an initiator.
+    fn probe_dc(&self) -> Result<(), Error> {
+        let context = Context::open(&self.device).during("open the device")?;
+        let completions = &CompletionQueue::new(&context, 1).during("create a completion queue")?;
+        let spec = QueuePairSpec { completions, shared: None, sends: 1, receives: 0, inline: 0 };
+        let probe = QueuePair::dc_initiator(spec).during("create a DC initiator");
+        probe.map(drop).map_err(|error| Error(format!("{error}; without DC, use rc_mlx5 or ud_mlx5")))
+    }
+
+    /// A missing file means that the answer is unknown.
+    pub(crate) fn read_sysfs(&self, file: &str) -> Option<String> {
+        Some(std::fs::read_to_string(self.device.folder().join(file)).ok()?.trim().to_owned())
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} ({}, {})", self.name, self.link_layer(), self.state())
+    }
+}
+
+/// The kernel writes a mask in hexadecimal, highest CPU first, with commas between words.
+fn cpus_in_mask(mask: &str) -> Option<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for (place, digit) in mask.chars().rev().filter(|&digit| digit != ',').enumerate() {
+        let bits = digit.to_digit(16)?;
+        cpus.extend((0..4).filter(|bit| bits >> bit & 1 != 0).map(|bit| place * 4 + bit));
+    }
+    (!cpus.is_empty()).then_some(cpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_masks_are_read_from_the_right() {
+        assert_eq!(cpus_in_mask("02,80000005"), Some(vec![0, 2, 31, 33]));
+        assert_eq!(cpus_in_mask("00000000"), None);
+        assert_eq!(cpus_in_mask("0-3"), None);
+    }
+
+    #[test]
+    fn a_missing_library_is_named_with_the_remedy() {
+        let error = ports(&Settings { library_dir: Some("/nowhere".into()), ..Settings::default() }).unwrap_err().0;
+        assert!(error.contains("/nowhere/libibverbs.so.1") && error.contains("install rdma-core"), "{error}");
+    }
+}

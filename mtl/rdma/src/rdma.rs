@@ -1,0 +1,131 @@
+//! The five transports as one type.
+
+use crate::adapter::Adapter;
+use crate::address::Address;
+use crate::dc::Dc;
+use crate::driver::{mlx5::Mlx5, verbs::Verbs};
+use crate::rc::Rc;
+use crate::reliable::Reliable;
+use crate::ud::Ud;
+use crate::{Error, Kind, Port, Settings};
+use rustmx_transport::{
+    Exposure, PeerId, PeerName, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink, Transport,
+    Unreachable,
+};
+
+/// One transport on one port. Each has a device context of its own, so a process may open any number.
+pub enum Rdma {
+    RcMlx5(Box<Reliable<Rc<Mlx5>>>),
+    DcMlx5(Box<Reliable<Dc>>),
+    UdMlx5(Box<Ud<Mlx5>>),
+    RcVerbs(Box<Reliable<Rc<Verbs>>>),
+    UdVerbs(Box<Ud<Verbs>>),
+}
+
+macro_rules! dispatch {
+    ($rdma:expr, $transport:ident => $body:expr) => {
+        match $rdma {
+            Rdma::RcMlx5($transport) => $body,
+            Rdma::DcMlx5($transport) => $body,
+            Rdma::UdMlx5($transport) => $body,
+            Rdma::RcVerbs($transport) => $body,
+            Rdma::UdVerbs($transport) => $body,
+        }
+    };
+}
+
+impl Rdma {
+    /// `name` is this process's own.
+    pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
+        port.supports(kind)?;
+        let open = |adapter| match kind {
+            Kind::RcMlx5 => Rc::open(adapter).map(Self::RcMlx5),
+            Kind::DcMlx5 => Dc::open(adapter).map(Self::DcMlx5),
+            Kind::UdMlx5 => Ud::open(adapter).map(Self::UdMlx5),
+            Kind::RcVerbs => Rc::open(adapter).map(Self::RcVerbs),
+            Kind::UdVerbs => Ud::open(adapter).map(Self::UdVerbs),
+        };
+        Adapter::open(kind, port, name, settings).and_then(open).map_err(|error| error.on(port.name()))
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::RcMlx5(_) => Kind::RcMlx5,
+            Self::DcMlx5(_) => Kind::DcMlx5,
+            Self::UdMlx5(_) => Kind::UdMlx5,
+            Self::RcVerbs(_) => Kind::RcVerbs,
+            Self::UdVerbs(_) => Kind::UdVerbs,
+        }
+    }
+
+    /// What [`Transport::connect`] would say of the address, without preparing anything. Both ends get the same verdict.
+    pub fn reaches(&self, address: &[u8]) -> Result<(), Error> {
+        self.local().reaches(&Address::parse(address)?)
+    }
+
+    /// Whether the address is on this port's own InfiniBand or IP subnet. Both ends get the same answer.
+    /// RoCE may be routed, so `connect` accepts other subnets too.
+    pub fn same_subnet(&self, address: &[u8]) -> bool {
+        Address::parse(address).is_ok_and(|address| self.local().same_subnet(&address))
+    }
+
+    fn local(&self) -> &Address {
+        dispatch!(self, transport => transport.local())
+    }
+}
+
+impl Transport for Rdma {
+    fn address(&self) -> Vec<u8> {
+        dispatch!(self, transport => transport.address())
+    }
+
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+        dispatch!(self, transport => transport.connect(peer, name, address))
+    }
+
+    #[inline]
+    fn send_with(
+        &mut self,
+        to: PeerId,
+        max_len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
+        dispatch!(self, transport => transport.send_with(to, max_len, fill))
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        dispatch!(self, transport => transport.poll(sink))
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(self, transport => transport.expose(reader, region)) }
+    }
+
+    fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
+        dispatch!(self, transport => transport.withdraw(reader, exposure))
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn read(
+        &mut self,
+        from: PeerId,
+        key: &[u8],
+        offset: usize,
+        into: Region,
+        token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(self, transport => transport.read(from, key, offset, into, token)) }
+    }
+
+    fn flush(&mut self) -> bool {
+        dispatch!(self, transport => transport.flush())
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        dispatch!(self, transport => transport.counters(report))
+    }
+}

@@ -1,0 +1,275 @@
+//! What RC and DC share, since the card makes both reliable: frames, credits, remote reads and failures.
+//!
+//! A *link* is our state for one peer, and a *lane* is a send queue. A [`Wiring`] says how a link gets a lane.
+
+mod chores;
+mod completions;
+pub mod packet;
+#[allow(unsafe_code)]
+mod reads;
+mod station;
+
+pub use station::{Link, NO_LANE, Receiving, Station};
+
+use crate::Error;
+use crate::adapter::Adapter;
+use crate::address::Address;
+use crate::driver::{Driver, Inbox, SendQueue, Signal};
+use crate::registration::hooks_are_trusted;
+use completions::Completions;
+use packet::PacketKind;
+use rustmx_transport::{
+    Exposure, PeerId, PeerName, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink, Transport,
+    Unreachable,
+};
+use station::{FRAME_LIMIT, Work};
+use std::time::{Duration, Instant};
+
+/// Completions in one poll: enough to spread its fixed cost, and few enough that other transports do not wait.
+const POLL_BATCH: usize = 16;
+/// Polls between rounds of chores when none is urgent: a few microseconds in a rank that spins.
+const CHORE_PERIOD: u32 = 128;
+/// About where two copies come to cost more than the round trip of a rendezvous.
+const EAGER_LIMIT: u32 = 32 << 10;
+/// Without the cache each read pays for two registrations, which only a long message earns back.
+const UNCACHED_READS_FROM: u32 = 1 << 20;
+/// How long a close waits for the card to let go of the shared receive queue. Some providers never say so.
+const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
+
+pub type Path<W> = <<W as Wiring>::Driver as Driver>::Path;
+pub type Queue<W> = <<W as Wiring>::Driver as Driver>::Queue;
+
+/// The part of a service that RC and DC do not share.
+pub trait Wiring: Sized + Send {
+    type Driver: Driver;
+    /// What a link remembers of its peer's address.
+    type Target: Send;
+
+    /// The longest packet that is sent inline.
+    const INLINE: usize;
+    /// Whether each packet bears its sender's token. If not, the queue pair that it arrives on tells the sender.
+    const NAMES_SENDER: bool;
+    /// For a short frame.
+    const SIGNAL: Signal;
+
+    fn target(adapter: &Adapter, address: &Address) -> Result<Self::Target, Error>;
+
+    fn path(target: &Self::Target) -> Option<&Path<Self>>;
+
+    /// Counts one more post on `lane`, unless its owner must first give way.
+    fn admit(&mut self, lane: u32) -> bool;
+
+    /// Gives `peer` a lane that will admit it, now or later. It has none, or its own has refused.
+    fn find_lane(&mut self, station: &mut Station<Self>, peer: PeerId);
+
+    fn lane_of(&self, station: &Station<Self>, queue: u32) -> Option<u32>;
+
+    /// Everything posted on `lane` has completed.
+    fn lane_drained(&mut self, station: &mut Station<Self>, lane: u32);
+
+    /// `packet` comes from a sender that is not in [`Station::senders`], and may introduce it.
+    fn meet(&mut self, station: &mut Station<Self>, packet: &[u8], sink: &mut dyn Sink);
+
+    /// Runs with each round of chores.
+    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink);
+
+    /// `peer` has failed. Whatever is posted for it must go on to complete.
+    fn abandon(&mut self, station: &mut Station<Self>, peer: PeerId);
+
+    /// Stops whatever else can take from the shared receive queue, or leaves it among the station's lanes.
+    fn close(&mut self, station: &mut Station<Self>);
+
+    fn counters(&self, station: &Station<Self>, report: &mut dyn FnMut(&'static str, u64));
+}
+
+pub struct Reliable<W: Wiring> {
+    // In the order of destruction: queue pairs, then the buffers that they receive into.
+    wiring: W,
+    station: Station<W>,
+    inbox: <W::Driver as Driver>::SharedInbox,
+}
+
+impl<W: Wiring> Reliable<W> {
+    pub fn new(wiring: W, station: Station<W>, inbox: <W::Driver as Driver>::SharedInbox) -> Box<Self> {
+        if !hooks_are_trusted() {
+            tracing::info!(
+                "without memory hooks, messages under 1 MiB are copied and longer ones registered each time"
+            );
+        }
+        Box::new(Self { wiring, station, inbox })
+    }
+
+    pub fn local(&self) -> &Address {
+        &self.station.adapter.address
+    }
+
+    /// Takes a frame that is too long to inline, or any frame when something is short.
+    #[inline(never)]
+    fn send_slowly(
+        &mut self,
+        to: PeerId,
+        max_len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
+        let station = &mut self.station;
+        let max_len = packet::header_len::<W>() + max_len;
+        let copied = max_len > W::INLINE;
+        let index = station.lane_for_frame(&mut self.wiring, to, copied)?;
+        let (Some(link), lane) = (station.links.get_mut(to), &mut station.lanes[index]) else {
+            return Err(SendError::PeerFailed);
+        };
+        link.credits -= 1;
+        let header = link.header(PacketKind::Frame, &station.adapter);
+        let write = |packet: &mut [u8]| header.write::<W>(packet, fill);
+        let (start, path) = (lane.queue.cursors().head, W::path(&link.target));
+        let posted = match copied.then(|| station.pool.free.pop()).flatten() {
+            Some(buffer) => {
+                let len = write(station.pool.buffers.bytes_mut(buffer.into(), max_len));
+                let from = station.pool.buffers.segment(buffer.into(), len);
+                let posted = lane.queue.send(path, from, Signal::Always);
+                match posted {
+                    Ok(()) => lane.hold(start, Work::Buffer(buffer)),
+                    Err(_) => station.pool.free.push(buffer),
+                }
+                posted
+            }
+            None => lane.queue.send_inline(path, max_len, Signal::Always, write),
+        };
+        lane.frames_end = lane.queue.cursors().head;
+        station.account(&mut self.wiring, index, start, posted);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn poll_busily(&mut self, sink: &mut impl Sink) -> usize {
+        let mut completions = Completions { wiring: &mut self.wiring, station: &mut self.station, sink, sated: false };
+        let mut events = 0;
+        while self.inbox.take(&mut completions) {
+            events += 1;
+            if completions.sated || events == POLL_BATCH {
+                break;
+            }
+        }
+        // What these completions have made urgent, such as a finished read, does not wait for another poll.
+        if self.station.countdown <= 1 {
+            self.station.countdown = CHORE_PERIOD;
+            events += self.station.do_chores(&mut self.wiring, sink);
+        }
+        events
+    }
+}
+
+impl<W: Wiring> Transport for Reliable<W> {
+    fn address(&self) -> Vec<u8> {
+        zerocopy::IntoBytes::as_bytes(self.local()).to_vec()
+    }
+
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+        let address = self.station.adapter.admit(name, address)?;
+        self.station.link(peer, &address).map(drop).map_err(|error| self.station.adapter.unreachable(error))?;
+        let cached_from = if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM };
+        Ok(Route {
+            transport: self.station.adapter.kind.name(),
+            frame_limit: FRAME_LIMIT as u32,
+            min_piece: station::PIECE as u32,
+            eager_limit: EAGER_LIMIT,
+            reads: if self.local().reads.min(address.reads) == 0 { Reads::Never } else { Reads::From(cached_from) },
+            // Whoever names this transport alone wants even these messages to pass through the card.
+            same_process: false,
+        })
+    }
+
+    #[inline(always)]
+    fn send_with(
+        &mut self,
+        to: PeerId,
+        max_len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
+        let station = &mut self.station;
+        let packet_len = packet::header_len::<W>() + max_len;
+        if packet_len <= W::INLINE
+            && let Some(link) = station.links.get_mut(to)
+            && let Some(lane) = station.lanes.get_mut(link.lane as usize)
+            && link.credits > 0
+            && lane.queue.has_room()
+            && station.spare_places > 0
+            && self.wiring.admit(link.lane)
+        {
+            link.credits -= 1;
+            let header = link.header(PacketKind::Frame, &station.adapter);
+            let write = |packet: &mut [u8]| header.write::<W>(packet, fill);
+            let start = lane.queue.cursors().head;
+            let posted = lane.queue.send_inline(W::path(&link.target), packet_len, W::SIGNAL, write);
+            lane.frames_end = lane.queue.cursors().head;
+            station.spare_places -= i32::from(lane.frames_end.wrapping_sub(start));
+            if let Err(fault) = posted {
+                station.fail(&mut self.wiring, to, &fault);
+            }
+            return Ok(());
+        }
+        self.send_slowly(to, max_len, fill)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        self.station.countdown -= 1;
+        if self.station.countdown != 0 && !self.inbox.may_have_news() { 0 } else { self.poll_busily(sink) }
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn expose(&mut self, _reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        self.station.expose(region)
+    }
+
+    fn withdraw(&mut self, _reader: PeerId, exposure: Exposure) {
+        self.station.cache.release(exposure.0 as usize);
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn read(
+        &mut self,
+        from: PeerId,
+        key: &[u8],
+        offset: usize,
+        into: Region,
+        token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        // SAFETY: the caller's promise.
+        unsafe { self.station.start_read(&mut self.wiring, from, key, offset, into, token) }
+    }
+
+    fn flush(&mut self) -> bool {
+        let mut settled = true;
+        for index in 0..self.station.lanes.len() {
+            let lane = &self.station.lanes[index];
+            let alive = self.station.links.get(lane.owner).is_some_and(|link| !link.failed);
+            if alive && lane.queue.cursors().awaits(lane.frames_end) {
+                self.station.confirm(index);
+                settled = false;
+            }
+        }
+        settled
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        self.wiring.counters(&self.station, report);
+        self.station.counters(report);
+    }
+}
+
+impl<W: Wiring> Drop for Reliable<W> {
+    /// A queue pair that is destroyed while it may still take from a shared receive queue can lose the queue's slots.
+    fn drop(&mut self) {
+        if self.station.adapter.context.is_inherited() {
+            return;
+        }
+        self.wiring.close(&mut self.station);
+        self.station.lanes.iter_mut().for_each(station::Lane::stop);
+        let deadline = Instant::now() + CLOSE_PATIENCE;
+        while self.station.lanes.iter().any(|lane| lane.receives) && Instant::now() < deadline {
+            self.station.take_events(&mut self.wiring, 1);
+        }
+        while self.inbox.take(&mut completions::Discard) {}
+    }
+}

@@ -1,0 +1,86 @@
+//! The header of an RC or DC packet: credits (2 bytes), kind (2), and on DC the sender's token (8).
+//!
+//! Even the longer one leaves 20 bytes for a frame in the 32 that a completion can carry.
+
+use super::Wiring;
+
+const CONTROL: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PacketKind {
+    /// Costs its sender one credit.
+    Frame,
+    /// Only returns credits, perhaps none.
+    Grant,
+    /// The sender's address, ahead of its first packet on DC.
+    Hello,
+}
+
+pub const fn header_len<W: Wiring>() -> usize {
+    if W::NAMES_SENDER { CONTROL + size_of::<u64>() } else { CONTROL }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// Credits returned to the receiver.
+    pub credits: u16,
+    /// A [`PacketKind`], unless the packet is malformed.
+    pub kind: u16,
+    /// The sender's token or, if packets do not bear that, the number of the queue pair that received it.
+    pub sender: u64,
+}
+
+impl Header {
+    /// Writes the header and has `fill` write the body. Returns the packet's length.
+    #[inline(always)]
+    pub fn write<W: Wiring>(self, packet: &mut [u8], fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        let (header, body) = packet.split_at_mut(header_len::<W>());
+        header[..CONTROL].copy_from_slice(&(u32::from(self.kind) << 16 | u32::from(self.credits)).to_le_bytes());
+        if W::NAMES_SENDER {
+            header[CONTROL..].copy_from_slice(&self.sender.to_le_bytes());
+        }
+        header.len() + fill(body)
+    }
+
+    /// Splits a packet that arrived on `queue`.
+    #[inline(always)]
+    pub fn parse<W: Wiring>(queue: u32, packet: &[u8]) -> Option<(Self, &[u8])> {
+        let (control, rest) = packet.split_first_chunk::<CONTROL>()?;
+        let (sender, body) = match W::NAMES_SENDER {
+            true => rest.split_first_chunk().map(|(token, body)| (u64::from_le_bytes(*token), body))?,
+            false => (queue.into(), rest),
+        };
+        let control = u32::from_le_bytes(*control);
+        Some((Self { credits: control as u16, kind: (control >> 16) as u16, sender }, body))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::tests::seeded;
+    use crate::{dc::Dc, driver::mlx5::Mlx5, rc::Rc};
+    use proptest::prelude::*;
+
+    fn survives<W: Wiring>(bytes: &[u8]) {
+        let Some((header, body)) = Header::parse::<W>(7, bytes) else {
+            return assert!(bytes.len() < header_len::<W>());
+        };
+        let mut again = vec![0; bytes.len()];
+        header.write::<W>(&mut again, |space| {
+            space.copy_from_slice(body);
+            body.len()
+        });
+        assert_eq!(again, bytes);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_bytes_parse_or_are_too_short(bytes in prop::collection::vec(any::<u8>(), 0..40)) {
+            survives::<Rc<Mlx5>>(&bytes);
+            survives::<Dc>(&bytes);
+        }
+    }
+}

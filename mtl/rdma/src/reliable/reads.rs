@@ -1,0 +1,168 @@
+//! Remote reads: their keys, and their queueing and splitting.
+
+use super::station::Work;
+use super::{Station, Wiring};
+use crate::driver::{Segment, SendQueue};
+use crate::registration::{Lease, Purpose};
+use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, SendError, Sink};
+use slab::Slab;
+use std::collections::VecDeque;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Waiting reads that one poll tries again, so that its cost does not grow with their number.
+const RETRY_BATCH: usize = 16;
+
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+struct Key {
+    address: U64,
+    len: U64,
+    remote_key: U32,
+}
+
+impl Key {
+    /// The address and card's key of `len` bytes at `offset`. A read that the card refuses would end the connection.
+    fn locate(bytes: &[u8], offset: usize, len: usize) -> Option<(u64, u32)> {
+        let key = Self::read_from_bytes(bytes).ok()?;
+        key.address.get().checked_add(key.len.get())?;
+        let inside = len > 0 && offset.checked_add(len)? as u64 <= key.len.get();
+        inside.then(|| (key.address.get() + offset as u64, key.remote_key.get()))
+    }
+}
+
+struct Read {
+    peer: PeerId,
+    token: ReadToken,
+    source: u64,
+    remote_key: u32,
+    into: Region,
+    lease: Lease,
+    /// Bytes posted so far.
+    posted: usize,
+    /// Its pieces in flight, and one more while it has pieces to post.
+    holds: u32,
+    failed: bool,
+}
+
+#[derive(Default)]
+pub struct Reads {
+    all: Slab<Read>,
+    waiting: VecDeque<usize>,
+    finished: Vec<usize>,
+    pub bytes: u64,
+}
+
+impl<W: Wiring> Station<W> {
+    pub(super) fn expose(&mut self, region: Region) -> Option<(Exposure, RemoteKey)> {
+        if region.len == 0 || self.adapter.address.reads == 0 {
+            return None;
+        }
+        let lease = self.cache.acquire(region, Purpose::Source)?;
+        let (address, len) = ((region.address as u64).into(), (region.len as u64).into());
+        let key = Key { address, len, remote_key: lease.remote_key.into() };
+        Some((Exposure(lease.entry as u64), key.as_bytes().into()))
+    }
+
+    /// # Safety
+    /// As for `Transport::read`.
+    pub(super) unsafe fn start_read(
+        &mut self,
+        wiring: &mut W,
+        peer: PeerId,
+        key: &[u8],
+        offset: usize,
+        into: Region,
+        token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        let (source, remote_key) = Key::locate(key, offset, into.len).ok_or(ReadFailed)?;
+        self.links.get(peer).filter(|link| !link.failed).ok_or(ReadFailed)?;
+        let lease = self.cache.acquire(into, Purpose::Target).ok_or(ReadFailed)?;
+        let read = Read { peer, token, source, remote_key, into, lease, posted: 0, holds: 1, failed: false };
+        let index = self.reads.all.insert(read);
+        self.post_pieces(wiring, index);
+        Ok(())
+    }
+
+    /// Posts as much of a read as there is room for, and queues it if some is left.
+    fn post_pieces(&mut self, wiring: &mut W, index: usize) {
+        let peer = self.reads.all[index].peer;
+        while self.reads.all[index].posted < self.reads.all[index].into.len {
+            let (lane, link) = match (self.lane_for(wiring, peer), self.links.get(peer)) {
+                (Ok(lane), Some(link)) => (lane, link),
+                (Err(SendError::Full), _) => {
+                    self.reads.waiting.push_back(index);
+                    return self.hurry();
+                }
+                _ => return self.piece_completed(index, false),
+            };
+            let read = &mut self.reads.all[index];
+            let len = (read.into.len - read.posted).min(link.read_limit as usize) as u32;
+            let from = Segment { address: read.source + read.posted as u64, len, key: read.remote_key };
+            let into = Segment { address: (read.into.address + read.posted) as u64, len, key: read.lease.local_key };
+            let start = self.lanes[lane].queue.cursors().head;
+            // SAFETY: whoever started the read leaves its target alone until we report it, after its last piece.
+            let posted = unsafe { self.lanes[lane].queue.read(W::path(&link.target), from, into) };
+            if posted.is_ok() {
+                read.posted += len as usize;
+                read.holds += 1;
+                self.lanes[lane].hold(start, Work::Read(index));
+            }
+            self.account(wiring, lane, start, posted);
+        }
+        self.piece_completed(index, true);
+    }
+
+    /// Drops one of the read's holds.
+    pub(super) fn piece_completed(&mut self, index: usize, succeeded: bool) {
+        let read = &mut self.reads.all[index];
+        read.failed |= !succeeded;
+        read.holds -= 1;
+        if read.holds == 0 {
+            self.reads.finished.push(index);
+            self.hurry();
+        }
+    }
+
+    /// Returns how many reads it reported.
+    #[inline]
+    pub(super) fn advance_reads(&mut self, wiring: &mut W, sink: &mut dyn Sink) -> usize {
+        for _ in 0..self.reads.waiting.len().min(RETRY_BATCH) {
+            if let Some(index) = self.reads.waiting.pop_front() {
+                self.post_pieces(wiring, index);
+            }
+        }
+        let finished = self.reads.finished.len();
+        for index in self.reads.finished.drain(..) {
+            let read = self.reads.all.remove(index);
+            self.cache.release(read.lease.entry);
+            self.reads.bytes += if read.failed { 0 } else { read.into.len as u64 };
+            sink.read_finished(read.token, if read.failed { Err(ReadFailed) } else { Ok(()) });
+        }
+        finished
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::tests::seeded;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_key_lets_a_read_leave_its_region(
+            bytes in prop::collection::vec(prop_oneof![Just(0), Just(0xff), any::<u8>()], 19..22),
+            offset in prop_oneof![0..9_usize, any::<usize>()],
+            len in prop_oneof![0..9_usize, any::<usize>()],
+        ) {
+            if let Some((address, _)) = Key::locate(&bytes, offset, len) {
+                let key = Key::read_from_bytes(&bytes).unwrap();
+                let end = u128::from(key.address.get()) + u128::from(key.len.get());
+                prop_assert!(len > 0 && key.address.get() <= address && u128::from(address) + len as u128 <= end);
+            }
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The links, lanes and buffers of one RC or DC transport.
+
+use super::packet::{self, Header, PacketKind};
+use super::reads::Reads;
+use super::{CHORE_PERIOD, Queue, Wiring};
+use crate::adapter::Adapter;
+use crate::address::Address;
+use crate::buffers::Pool;
+use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal};
+use crate::registration::Cache;
+use crate::{During, Error};
+use hashbrown::HashMap;
+use rustmx_transport::{PeerId, PeerTable, SendError};
+use rustmx_verbs_sys::abi::IBV_QPS_ERR;
+use rustmx_verbs_sys::{CompletionQueue, Context, QueuePairSpec, SharedReceiveQueue};
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Two packets on most networks: long enough to hide the cost of a request, and short enough to overlap copies.
+pub const PIECE: usize = 8 << 10;
+/// A piece with the engine's header.
+pub const FRAME_LIMIT: usize = PIECE + 64;
+/// A frame with our header, in whole cache lines.
+const SLOT_LEN: usize = FRAME_LIMIT + 64;
+/// 4 MiB. With the rest, that fits the 8 MiB of locked memory that Linux allows by default.
+const RECEIVE_SLOTS: u32 = 512;
+/// 1 MiB, several times what a 400 Gbit/s link holds in flight.
+const SEND_BUFFERS: u16 = 128;
+/// The most that one lane holds, so that a peer that is stuck leaves buffers for the others.
+const BUFFERS_PER_LANE: u16 = 32;
+/// Frames that a peer may send before we return credits. Four peers can flood us before any meets an empty queue.
+pub const WINDOW: u16 = 128;
+/// The most places that one post takes, with the confirmation that may go before it.
+const PLACES_PER_POST: i32 = 5;
+
+pub const NO_LANE: u32 = u32::MAX;
+
+pub struct Link<T> {
+    /// The lane that it may post on, or [`NO_LANE`].
+    pub lane: u32,
+    pub credits: u16,
+    /// Frames received for which no credit has been returned.
+    pub owed: u16,
+    /// It has asked the wiring for a lane.
+    pub waiting: bool,
+    pub failed: bool,
+    /// It is in [`Station::starved`].
+    pub starved: bool,
+    /// The longest read that both cards take.
+    pub read_limit: u32,
+    pub token: u64,
+    pub target: T,
+}
+
+impl<T> Link<T> {
+    /// The header of the next packet, which takes along the credits that are owed.
+    #[inline(always)]
+    pub fn header(&mut self, kind: PacketKind, adapter: &Adapter) -> Header {
+        Header { credits: std::mem::take(&mut self.owed), kind: kind as u16, sender: adapter.address.token.get() }
+    }
+}
+
+/// What a request holds until it completes.
+#[derive(Clone, Copy)]
+pub enum Work {
+    Buffer(u16),
+    Read(usize),
+}
+
+pub struct Lane<Q> {
+    pub queue: Q,
+    /// All that is outstanding is for this peer.
+    pub owner: PeerId,
+    /// Just past the last frame. Credits that follow it need not arrive.
+    pub frames_end: Position,
+    /// A request has failed, so the card flushes the rest.
+    pub broken: bool,
+    /// Its queue pair may take from the shared receive queue.
+    pub receives: bool,
+    pub buffers: u16,
+    pub held: VecDeque<(Position, Work)>,
+}
+
+impl<Q: SendQueue> Lane<Q> {
+    pub fn hold(&mut self, position: Position, work: Work) {
+        self.buffers += u16::from(matches!(work, Work::Buffer(_)));
+        self.held.push_back((position, work));
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.queue.cursors().outstanding() == 0
+    }
+
+    /// Makes the card flush what is posted.
+    pub fn stop(&mut self) {
+        self.broken = true;
+        // Only a device that has died refuses, and it receives nothing either.
+        self.receives &= self.queue.pair().move_to(IBV_QPS_ERR, 0, Default::default()).is_ok();
+    }
+}
+
+/// The queues that all of a transport's queue pairs complete on and receive through.
+#[derive(Clone)]
+pub struct Receiving {
+    completions: Arc<CompletionQueue>,
+    shared: Arc<SharedReceiveQueue>,
+    depth: u32,
+    /// Entries of the completion queue that are left for sends.
+    places: i32,
+}
+
+impl Receiving {
+    pub fn open<D: Driver>(
+        adapter: &Adapter,
+        entries: u32,
+        create: fn(&Arc<Context>, u32) -> io::Result<Arc<CompletionQueue>>,
+    ) -> Result<(Self, D::SharedInbox), Error> {
+        // Providers add one to each size, and round up to a power of two.
+        let entries = (entries - 1).min(adapter.limits.completions);
+        let slots = (RECEIVE_SLOTS - 1).min(adapter.limits.shared_receives).min(entries / 4);
+        let completions = create(&adapter.context, entries).during("create a completion queue")?;
+        let shared = SharedReceiveQueue::new(&adapter.context, slots).during("create a shared receive queue")?;
+        let inbox = D::shared_inbox(&completions, &shared, slots as usize, SLOT_LEN)?;
+        let places = entries as i32 - (slots + 1).next_power_of_two() as i32 - REFILL_BATCH as i32;
+        Ok((Self { completions, shared, depth: adapter.limits.queue_depth.min(WINDOW.into()), places }, inbox))
+    }
+
+    pub fn spec(&self) -> QueuePairSpec<'_> {
+        let Self { completions, shared, depth, .. } = self;
+        QueuePairSpec { completions, shared: Some(shared), sends: *depth, receives: 0, inline: 0 }
+    }
+}
+
+pub struct Station<W: Wiring> {
+    pub adapter: Adapter,
+    pub links: PeerTable<Link<W::Target>>,
+    pub lanes: Vec<Lane<Queue<W>>>,
+    /// By [`Header::sender`].
+    pub senders: HashMap<u64, PeerId>,
+    pub(super) last_sender: Option<(u64, PeerId)>,
+    /// Any request may fail and so complete, which must not overrun the completion queue. This is what is left of
+    /// the first half of its room. In the second half every send asks for a completion, so that room comes back.
+    pub(super) spare_places: i32,
+    reserve_places: i32,
+    pub(super) pool: Pool,
+    pub(super) cache: Cache,
+    pub(super) reads: Reads,
+    /// Polls until the next round of chores.
+    pub(super) countdown: u32,
+    pub(super) rounds: u32,
+    /// Peers that are owed half a window.
+    pub(super) creditors: Vec<PeerId>,
+    /// Peers that we have no credit with, and since when.
+    pub(super) starved: Vec<(PeerId, Instant)>,
+    pub(super) unreported: Vec<(PeerId, String)>,
+    pub(super) credit_stalls: u64,
+    pub(super) dropped_packets: u64,
+}
+
+impl<W: Wiring> Station<W> {
+    pub fn new(adapter: Adapter, receiving: &Receiving) -> Result<Self, Error> {
+        Ok(Self {
+            links: PeerTable::default(),
+            lanes: Vec::new(),
+            senders: HashMap::new(),
+            last_sender: None,
+            spare_places: receiving.places / 2,
+            reserve_places: receiving.places / 2,
+            pool: Pool::new(&adapter.context, SEND_BUFFERS, SLOT_LEN)?,
+            cache: Cache::new(&adapter),
+            reads: Reads::default(),
+            countdown: CHORE_PERIOD,
+            rounds: 0,
+            creditors: Vec::new(),
+            starved: Vec::new(),
+            unreported: Vec::new(),
+            credit_stalls: 0,
+            dropped_packets: 0,
+            adapter,
+        })
+    }
+
+    /// The link to `peer`, which is made if there is none.
+    pub fn link(&mut self, peer: PeerId, address: &Address) -> Result<&mut Link<W::Target>, Error> {
+        let token = address.token.get();
+        if self.links.get(peer).is_none() {
+            let target = W::target(&self.adapter, address)?;
+            // A request's length has 31 bits.
+            let read_limit = self.adapter.address.max_message.get().min(address.max_message.get()).min(1 << 30);
+            let (waiting, failed, starved) = (false, false, false);
+            let link =
+                Link { lane: NO_LANE, credits: WINDOW, owed: 0, waiting, failed, starved, read_limit, token, target };
+            return Ok(self.links.insert(peer, link));
+        }
+        let link = self.links.get_mut(peer).filter(|link| link.token == token);
+        link.ok_or_else(|| Error("it has closed its transport and opened another".into()))
+    }
+
+    pub fn add_lane(&mut self, queue: Queue<W>, owner: PeerId, receives: bool) -> u32 {
+        self.lanes.push(Lane {
+            queue,
+            owner,
+            frames_end: 0,
+            broken: false,
+            receives,
+            buffers: 0,
+            held: VecDeque::new(),
+        });
+        self.lanes.len() as u32 - 1
+    }
+
+    /// Has the next poll do the chores.
+    #[inline]
+    pub fn hurry(&mut self) {
+        self.countdown = self.countdown.min(1);
+    }
+
+    /// The lane on which `peer` may post one request now.
+    pub(super) fn lane_for(&mut self, wiring: &mut W, peer: PeerId) -> Result<usize, SendError> {
+        for first_try in [true, false] {
+            let link = self.links.get(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
+            if let Some(lane) = self.lanes.get(link.lane as usize) {
+                if !lane.queue.has_room() || !self.has_places() {
+                    break;
+                } else if wiring.admit(link.lane) {
+                    return Ok(link.lane as usize);
+                }
+            }
+            if first_try {
+                wiring.find_lane(self, peer);
+            }
+        }
+        Err(SendError::Full)
+    }
+
+    /// The same for a frame, which also needs a credit and, if it is `copied`, a buffer.
+    pub(super) fn lane_for_frame(&mut self, wiring: &mut W, peer: PeerId, copied: bool) -> Result<usize, SendError> {
+        let link = self.links.get_mut(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
+        if link.credits == 0 {
+            if !std::mem::replace(&mut link.starved, true) {
+                self.credit_stalls += 1;
+                self.starved.push((peer, Instant::now()));
+            }
+            return Err(SendError::Full);
+        }
+        let has_its_share = self.lanes.get(link.lane as usize).is_some_and(|lane| lane.buffers >= BUFFERS_PER_LANE);
+        if copied && (has_its_share || self.pool.free.is_empty()) {
+            return Err(SendError::Full);
+        }
+        self.lane_for(wiring, peer)
+    }
+
+    fn has_places(&self) -> bool {
+        self.spare_places + self.reserve_places >= PLACES_PER_POST
+    }
+
+    /// Books what was posted on `lane` since `start`.
+    pub(super) fn account(&mut self, wiring: &mut W, lane: usize, start: Position, posted: Result<(), Fault>) {
+        self.spare_places -= i32::from(self.lanes[lane].queue.cursors().head.wrapping_sub(start));
+        if let Err(fault) = posted {
+            self.fail(wiring, self.lanes[lane].owner, &fault);
+        }
+    }
+
+    pub(super) fn confirm(&mut self, lane: usize) {
+        if self.has_places() {
+            let queue = &mut self.lanes[lane].queue;
+            let start = queue.cursors().head;
+            queue.confirm();
+            self.spare_places -= i32::from(queue.cursors().head.wrapping_sub(start));
+        }
+    }
+
+    /// Sends a packet that needs no credit to the owner of `lane`, which has room.
+    pub fn send_control(&mut self, wiring: &mut W, lane: usize, kind: PacketKind, body: &[u8]) {
+        let Lane { queue, owner, .. } = &mut self.lanes[lane];
+        let Some(link) = self.links.get_mut(*owner) else { return };
+        let (header, start) = (link.header(kind, &self.adapter), queue.cursors().head);
+        let fill = |space: &mut [u8]| {
+            space.copy_from_slice(body);
+            body.len()
+        };
+        let len = packet::header_len::<W>() + body.len();
+        let posted =
+            queue.send_inline(W::path(&link.target), len, Signal::Always, |packet| header.write::<W>(packet, fill));
+        self.account(wiring, lane, start, posted);
+    }
+
+    /// Only the first cause for a peer is reported.
+    #[cold]
+    pub fn fail(&mut self, wiring: &mut W, peer: PeerId, cause: &dyn Display) {
+        match self.links.get_mut(peer) {
+            Some(link) if link.failed => return,
+            Some(link) => (link.failed, link.lane) = (true, NO_LANE),
+            None => {}
+        }
+        wiring.abandon(self, peer);
+        self.unreported.push((peer, self.adapter.cause(&cause.to_string())));
+        self.hurry();
+    }
+
+    #[cold]
+    pub fn fail_all(&mut self, wiring: &mut W, cause: &dyn Display) {
+        let peers: Vec<_> = self.links.iter_mut().map(|(peer, _)| peer).collect();
+        peers.into_iter().for_each(|peer| self.fail(wiring, peer, cause));
+    }
+
+    pub(super) fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        report("credit_stalls", self.credit_stalls);
+        report("dropped_packets", self.dropped_packets);
+        report("bytes_read", self.reads.bytes);
+        self.cache.counters(report);
+    }
+}

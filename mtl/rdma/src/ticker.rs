@@ -1,0 +1,74 @@
+//! The thread that keeps a UD queue pair answering while its rank computes.
+
+use crate::Error;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+/// Short enough to mend a lost packet soon, and long enough to take under a thousandth of a core.
+pub const TICK: Duration = Duration::from_millis(10);
+
+/// Ticks of unanswered calls after which a peer is dead: 20 seconds. Counting ticks, not reading a
+/// clock, means that time in which we ourselves were stopped is not held against the peer.
+pub const PATIENCE: u16 = 2000;
+
+/// The longest wait between repeats of a call, in ticks, so that a peer gets about 40 chances to answer.
+pub const LONGEST_WAIT: u8 = 50;
+
+/// A panic aborts the process, so a poisoned lock is seen only by tests that have already failed.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Ticker {
+    running: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    starter: u32,
+}
+
+impl Ticker {
+    pub fn start(mut tick: impl FnMut() + Send + 'static) -> Result<Self, Error> {
+        let (stop, stopped) = mpsc::channel();
+        let run = move || {
+            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                tick();
+            }
+        };
+        let thread = without_signals(|| thread::Builder::new().name("rustmx-ud".into()).spawn(run))
+            .map_err(|error| Error(format!("cannot start a thread: {error}; check `ulimit -u`")))?;
+        Ok(Self { running: Some((stop, thread)), starter: std::process::id() })
+    }
+
+    pub fn stop(&mut self) {
+        let running = self.running.take();
+        if self.starter != std::process::id() {
+            // A forked child has no such thread.
+            std::mem::forget(running);
+        } else if let Some((stop, thread)) = running {
+            drop(stop);
+            // Its panic has been reported already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Ticker {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A new thread inherits the mask, so the program's signals go on reaching only its own threads.
+#[allow(unsafe_code)]
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: zero is a valid signal set, and both sets outlive the calls.
+    unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}

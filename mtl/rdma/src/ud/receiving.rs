@@ -1,0 +1,248 @@
+//! The receiving half of the UD protocol.
+
+use super::packet::{ACK_NOW, BARE_ACK, BUSY, HEADER_LEN, HELLO, Header, MORE, RESEND, pair_key};
+use super::protocol::{Index, KEEPING_COST, News, Protocol, Wire, frame_limit};
+use crate::address::Address;
+use crate::ticker::LONGEST_WAIT;
+use rustmx_transport::{Appetite, Sink};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Frames kept for a rank that computes. Past this, senders wait, and are told that the rank lives.
+pub const MOST_KEPT_BYTES: usize = 8 << 20;
+/// Packets kept behind gaps. Past this they are dropped, and sent again.
+const MOST_EARLY_BYTES: usize = 4 << 20;
+/// Copies of the last acknowledgement to a peer, which cannot ask again once we have closed.
+const FAREWELLS: usize = 4;
+
+/// Who takes the frames that are complete and in order.
+pub trait Audience {
+    const IS_PRESENT: bool;
+
+    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]);
+
+    fn is_sated(&self) -> bool;
+}
+
+/// The engine, when no frame is kept for it.
+pub struct Present<'a, S> {
+    sink: &'a mut S,
+    sated: bool,
+}
+
+impl<'a, S> Present<'a, S> {
+    pub fn new(sink: &'a mut S) -> Self {
+        Self { sink, sated: false }
+    }
+}
+
+impl<S: Sink> Audience for Present<'_, S> {
+    const IS_PRESENT: bool = true;
+
+    #[inline(always)]
+    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]) {
+        let known = protocol.channels[index as usize].peer;
+        if let Some(peer) = known.or_else(|| protocol.introduce(index, |name| self.sink.identify(name))) {
+            self.sated = self.sink.frame(peer, frame) == Appetite::Sated;
+        }
+    }
+
+    #[inline(always)]
+    fn is_sated(&self) -> bool {
+        self.sated
+    }
+}
+
+/// The engine is away, so frames are kept.
+pub struct Absent;
+
+impl Audience for Absent {
+    const IS_PRESENT: bool = false;
+
+    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]) {
+        protocol.kept_bytes += frame.len() + KEEPING_COST;
+        protocol.news.push_back((index, News::Frame(frame.into())));
+    }
+
+    fn is_sated(&self) -> bool {
+        false
+    }
+}
+
+const MALFORMED: &str = "it sent a malformed packet";
+
+impl<W: Wire> Protocol<W> {
+    #[inline(always)]
+    pub fn receive<A: Audience>(&mut self, packet: &[u8], audience: &mut A) {
+        let Ok((header, body)) = Header::ref_from_prefix(packet) else { return self.dropped_packets += 1 };
+        let index = match self.last_key {
+            Some((key, index)) if key == header.key.get() => index,
+            _ => match self.identify(header, body) {
+                Some(index) => index,
+                None => return self.dropped_packets += 1,
+            },
+        };
+        let current = self.take_ack(index, header.ack.get());
+        let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
+        let plain = flags & !ACK_NOW == 0 && !body.is_empty() && channel.stash.is_none() && !channel.failed;
+        if !(A::IS_PRESENT && plain && header.sequence.get() == channel.expected) {
+            return self.receive_slowly(index, header, body, current, audience);
+        }
+        channel.expected = channel.expected.wrapping_add(1);
+        self.owe_ack(index, flags & ACK_NOW != 0);
+        audience.take(self, index, body);
+    }
+
+    #[inline(never)]
+    fn identify(&mut self, header: &Header, body: &[u8]) -> Option<Index> {
+        let key = header.key.get();
+        let index = self.by_key.get(&key).copied().or_else(|| {
+            let hello = Some(body).filter(|_| header.flags.get() & HELLO != 0)?;
+            let from = Address::parse(hello).ok().filter(|from| pair_key(from, &self.local) == key)?;
+            self.local.reaches(&from).and_then(|()| self.channel_to(&from)).ok()
+        })?;
+        self.last_key = Some((key, index));
+        Some(index)
+    }
+
+    /// `current` says that the packet's acknowledgement is not stale.
+    #[inline(never)]
+    fn receive_slowly<A: Audience>(
+        &mut self,
+        index: Index,
+        header: &Header,
+        body: &[u8],
+        current: bool,
+        audience: &mut A,
+    ) {
+        let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
+        if channel.failed {
+            return;
+        }
+        if flags & BARE_ACK != 0 {
+            let Ok(arrived) = body.try_into().map(u128::from_le_bytes) else { return self.fail(index, MALFORMED) };
+            // Only this answer stands in for progress: a path that passes short packets and loses long ones is dead too.
+            if flags & BUSY != 0 {
+                channel.silence = 0;
+            }
+            if current && (arrived != 0 || flags & RESEND != 0) {
+                self.fill_gaps(index, arrived, flags & RESEND != 0);
+            }
+            if flags & ACK_NOW != 0 {
+                self.owe_ack(index, true);
+            }
+            return;
+        }
+        if flags & !(ACK_NOW | MORE | HELLO) != 0 || body.is_empty() {
+            return self.fail(index, MALFORMED);
+        }
+        let ahead = header.sequence.get().wrapping_sub(channel.expected) as usize;
+        let orderly = ahead == 0 && channel.stash.as_ref().is_none_or(|stash| stash.early.is_empty());
+        if ahead == 0 && !A::IS_PRESENT && self.kept_bytes >= MOST_KEPT_BYTES {
+            if !std::mem::replace(&mut channel.refused, true) {
+                self.refused.push(index);
+            }
+        } else if ahead == 0 {
+            self.accept_run(index, flags, body, audience);
+        } else if ahead < u128::BITS as usize && !channel.refused && self.early_bytes < MOST_EARLY_BYTES {
+            let early = &mut channel.stash.get_or_insert_default().early;
+            early.resize(early.len().max(ahead + 1), None);
+            if early[ahead].is_none() {
+                early[ahead] = Some((flags, body.into()));
+                self.early_bytes += body.len() + KEEPING_COST;
+            }
+        }
+        // Anything out of the ordinary is answered at once, since the sender is waiting to hear of it.
+        self.owe_ack(index, flags & ACK_NOW != 0 || !orderly);
+    }
+
+    /// Accepts the packet expected, and the early ones that follow it.
+    fn accept_run(&mut self, index: Index, flags: u32, body: &[u8], audience: &mut impl Audience) {
+        self.accept(index, flags, body, audience);
+        while let Some(stash) = &mut self.channels[index as usize].stash {
+            stash.early.pop_front();
+            let Some((flags, body)) = stash.early.front_mut().and_then(Option::take) else {
+                if stash.early.is_empty() && stash.fragments.is_empty() {
+                    self.channels[index as usize].stash = None;
+                }
+                break;
+            };
+            self.early_bytes -= body.len() + KEEPING_COST;
+            self.accept(index, flags, &body, audience);
+        }
+    }
+
+    fn accept(&mut self, index: Index, flags: u32, body: &[u8], audience: &mut impl Audience) {
+        let channel = &mut self.channels[index as usize];
+        channel.expected = channel.expected.wrapping_add(1);
+        if flags & HELLO != 0 {
+            return;
+        }
+        if flags & MORE == 0 && channel.stash.as_ref().is_none_or(|stash| stash.fragments.is_empty()) {
+            return audience.take(self, index, body);
+        }
+        let fragments = &mut channel.stash.get_or_insert_default().fragments;
+        fragments.extend_from_slice(body);
+        if fragments.len() > frame_limit(channel.mtu) {
+            self.fail(index, MALFORMED);
+        } else if flags & MORE == 0 {
+            let frame = std::mem::take(fragments);
+            audience.take(self, index, &frame);
+        }
+    }
+
+    /// Unless it is wanted `now`, the acknowledgement waits for a packet that goes the other way, or for the next tick.
+    #[inline(always)]
+    fn owe_ack(&mut self, index: Index, now: bool) {
+        let channel = &mut self.channels[index as usize];
+        (channel.owes_ack, channel.heard_at) = (!channel.failed, Some(self.now));
+        if !channel.active {
+            channel.active = true;
+            self.active.push(index);
+        }
+        if now {
+            self.acknowledge(index, 0);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn acknowledge(&mut self, index: Index, flags: u32) {
+        self.send_ack(index, flags, false);
+    }
+
+    /// Returns false if there was no room.
+    fn send_ack(&mut self, index: Index, flags: u32, last: bool) -> bool {
+        let channel = &mut self.channels[index as usize];
+        if channel.failed || !self.wire.has_room() {
+            return channel.failed;
+        }
+        let early = channel.stash.iter().flat_map(|stash| &stash.early);
+        let arrived = early.rev().fold(0_u128, |arrived, packet| arrived << 1 | u128::from(packet.is_some()));
+        let flags = flags | if channel.refused { BUSY } else { 0 };
+        let mut packet = [0; HEADER_LEN + size_of::<u128>()];
+        packet[..HEADER_LEN].copy_from_slice(channel.header(BARE_ACK | flags).as_bytes());
+        packet[HEADER_LEN..].copy_from_slice(&arrived.to_le_bytes());
+        self.wire.send_bare(&channel.path, &packet, last);
+        true
+    }
+
+    /// There is memory again. If the invitation is lost, the sender's timer serves instead.
+    pub(super) fn invite_refused(&mut self) {
+        while let Some(index) = self.refused.pop() {
+            self.channels[index as usize].refused = false;
+            self.acknowledge(index, RESEND);
+        }
+    }
+
+    /// The channels to [`acknowledge_for_good`](Self::acknowledge_for_good) before closing: those whose peer may
+    /// still be repeating a packet.
+    pub fn farewells(&self) -> Vec<Index> {
+        let recent = |heard_at: u16| self.now.wrapping_sub(heard_at) <= 4 * u16::from(LONGEST_WAIT);
+        let channels = (0..).zip(&self.channels).filter(|(_, channel)| channel.heard_at.is_some_and(recent));
+        channels.map(|(index, _)| index).collect::<Vec<_>>().repeat(FAREWELLS)
+    }
+
+    /// Returns false if there was no room.
+    pub fn acknowledge_for_good(&mut self, index: Index) -> bool {
+        self.send_ack(index, 0, true)
+    }
+}
