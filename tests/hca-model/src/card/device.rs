@@ -14,6 +14,8 @@ pub const PORT: u8 = 1;
 pub const GID_TABLE_LEN: u8 = 8;
 /// RoCE v2 carries a UDP source port in the LID field, from this range up.
 const FIRST_UDP_PORT: u16 = 0xc000;
+/// Marks RoCE v2 in a CQE.
+const OVER_UDP: u8 = 8;
 /// Fields of `grh_gid_fl`, as libmlx5's `mlx5_create_ah` fills it.
 const AV_HAS_GRH: u32 = 1 << 30;
 const AV_GID_INDEX_SHIFT: u32 = 20;
@@ -107,6 +109,7 @@ impl Address {
 pub struct Route {
     pub from: usize,
     pub to: usize,
+    /// As the receiver's CQE has it. On RoCE, the field holds the kind of packet.
     pub service_level: u8,
     /// The source and the destination.
     pub gids: Option<(Gid, Gid)>,
@@ -143,7 +146,14 @@ impl Card {
                 require!(!source.roce_v2 || lid >= FIRST_UDP_PORT, Address, "UDP source port {lid:#x} is too low");
             }
         }
-        Ok(Route { from, to, service_level: address.service_level, gids })
+        let service_level = match source {
+            Some(gid) if gid.roce_v2 => {
+                OVER_UDP | if gid.is_ipv4() { MLX5_CQE_L3_HDR_TYPE_IPV4 } else { MLX5_CQE_L3_HDR_TYPE_IPV6 } as u8
+            }
+            _ if roce => MLX5_CQE_L3_HDR_TYPE_NONE as u8,
+            _ => address.service_level,
+        };
+        Ok(Route { from, to, service_level, gids })
     }
 
     pub(super) fn is_cabled(&self, route: &Route) -> bool {

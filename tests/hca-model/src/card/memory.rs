@@ -93,6 +93,8 @@ impl Card {
         if self.options.memlock.is_some_and(exceeds) || self.strikes(Fault::RegFail, command.context) {
             return Err(Errno::NOMEM.into());
         }
+        // An earlier unmapping at these addresses says nothing about the new region.
+        self.note_unmaps();
         let watched = self.unmaps.get(&memory.pid).is_some_and(|unmaps| unmaps.watch(&pages));
         self.count(command.context, Counter::UnwatchedRegistrations, (!watched).into());
         self.count(command.context, Counter::Registrations, 1);

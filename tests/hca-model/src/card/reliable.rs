@@ -24,8 +24,8 @@ const FOR_EVER: u8 = 7;
 const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
 /// A card would wait a whole timeout to try a silent peer again. That would only slow tests.
 const PROBE_EVERY: Duration = Duration::from_millis(1);
-/// The vendor's code on a receive that a DCI began and did not finish.
-const ABORTED: u8 = MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT as u8;
+/// The vendor's code that UCX expects on a receive that a DCI began and did not finish.
+const ABORTED: u8 = 0x99;
 
 /// Decodes `min_rnr_timer`: 10, 20, 30, 40, 60, 80, 120 µs and so on, with 0 as the longest.
 fn rnr_delay(code: u8) -> Duration {

@@ -104,7 +104,8 @@ fn succeeded(answer: Answer) -> Result<Answer> {
 fn populate(request: &abi::ib_uverbs_reg_mr) -> Result<()> {
     let writes = request.access_flags & abi::IBV_ACCESS_LOCAL_WRITE != 0;
     let advice = if writes { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
-    let lead = request.start as usize % rustix::param::page_size();
+    // SAFETY: a query. rustix would read the kernel's auxiliary vector, which crashes under valgrind.
+    let lead = request.start as usize % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let (start, len) = (request.start as usize - lead, (request.length as usize).saturating_add(lead));
     // SAFETY: populating changes no byte, and the kernel checks the range.
     unsafe { rustix::mm::madvise(start as *mut _, len, advice) }.map_err(|_| Errno::FAULT)
