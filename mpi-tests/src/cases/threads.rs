@@ -6,6 +6,7 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use fastrand::Rng;
@@ -17,6 +18,7 @@ pub const CASES: &[Case] = &[
     case!(each_matched_probe_gets_its_own_message).threaded(),
     case!(every_kind_of_request_at_once).threaded(),
     case!(active_requests_are_freed_while_others_progress).threaded(),
+    case!(a_send_is_reused_the_moment_another_thread_completes_it).threaded().ranks(1),
     case!(a_blocked_thread_does_not_block_the_rest).threaded(),
     case!(threads_share_a_type_from_its_first_use).threaded(),
     case!(types_come_and_go_in_every_thread).threaded(),
@@ -102,6 +104,43 @@ fn active_requests_are_freed_while_others_progress() {
             }
         });
         barrier();
+    });
+}
+
+/// cm wakes the owner of a send before it has finished with the request. One rank with two spinning threads comes
+/// closest to that window: one thread only receives, and the other frees or restarts each send with varying delay.
+fn a_send_is_reused_the_moment_another_thread_completes_it() {
+    const LEN: usize = 16;
+    const STOP: i32 = 2;
+    // On a busy machine each round waits for the scheduler, so time bounds the rounds too.
+    let deadline = Instant::now() + Duration::from_secs(2);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut buffer = blank(LEN);
+            for tag in [0, 1].into_iter().cycle() {
+                let status = from(0, ANY_TAG).recv(&mut buffer);
+                if (tag, status.tag) == (0, STOP) {
+                    break;
+                }
+                assert_eq!(status, Status::of(0, tag, LEN));
+                buffer.assert_holds(LEN, tag as usize);
+            }
+        });
+        let mut persistent = to(0, 1).send_init(Mode::Synchronous, Layout::strided(LEN, 4, 6).filled(1));
+        let mut random = Rng::with_seed(3);
+        for round in (0..150_000).take_while(|_| Instant::now() < deadline) {
+            step!("round {round}");
+            let send = to(0, 0).isend(Mode::Synchronous, filled(LEN, 0));
+            if round % 2 == 0 {
+                (0..random.u8(..40)).for_each(|_| std::hint::spin_loop());
+                drop(send);
+            } else {
+                assert_eq!(send.complete().0.error, 0);
+            }
+            persistent.start();
+            persistent.finish();
+        }
+        to(0, STOP).put(0, 0);
     });
 }
 
