@@ -6,6 +6,7 @@ pub mod mlx5;
 pub mod verbs;
 
 use crate::Error;
+use rustmx_verbs_sys::abi::IBV_QPS_ERR;
 use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
 use std::fmt;
 use std::sync::Arc;
@@ -114,6 +115,11 @@ pub trait SendQueue: Sized + Send {
 
     /// Frees the request at `position` and all before it.
     fn complete(&mut self, position: Position);
+
+    /// Makes the card flush what is posted, and take no more. Only a device that has died refuses.
+    fn stop(&mut self) -> bool {
+        self.pair().move_to(IBV_QPS_ERR, 0, Default::default()).is_ok()
+    }
 
     /// The queue pair has been through the reset state.
     fn restart(&mut self);

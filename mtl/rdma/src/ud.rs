@@ -48,7 +48,6 @@ struct Shared<D: Driver> {
 }
 
 struct Endpoint<D: Driver> {
-    // The inbox holds the queue pair, which must go before the buffers that it sends from.
     inbox: D::OwnInbox,
     protocol: Protocol<Card<D>>,
 }
@@ -190,5 +189,6 @@ impl<D: Driver> Drop for Ud<D> {
                 std::thread::yield_now();
             }
         }
+        endpoint.protocol.wire.stop();
     }
 }

@@ -70,6 +70,7 @@ struct Call {
 }
 
 pub struct Connector<D: Driver> {
+    // Dropped first, so that the inbox destroys the queue pair before the buffers that it receives into.
     desk: Desk<D>,
     inbox: D::OwnInbox,
 }

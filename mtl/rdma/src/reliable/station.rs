@@ -11,7 +11,7 @@ use crate::registration::Cache;
 use crate::{During, Error};
 use hashbrown::HashMap;
 use rustmx_transport::{PeerId, PeerTable, SendError};
-use rustmx_verbs_sys::abi::IBV_QPS_ERR;
+
 use rustmx_verbs_sys::{CompletionQueue, Context, QueuePairSpec, SharedReceiveQueue};
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -95,11 +95,9 @@ impl<Q: SendQueue> Lane<Q> {
         self.queue.cursors().outstanding() == 0
     }
 
-    /// Makes the card flush what is posted.
     pub fn stop(&mut self) {
         self.broken = true;
-        // Only a device that has died refuses, and it receives nothing either.
-        self.receives &= self.queue.pair().move_to(IBV_QPS_ERR, 0, Default::default()).is_ok();
+        self.receives &= self.queue.stop();
     }
 }
 

@@ -9,7 +9,6 @@ use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal
 use crate::{Error, datagram};
 
 pub struct Card<D: Driver> {
-    // Dropped before the buffers that it sends from.
     queue: D::Queue,
     pool: Pool,
     /// By buffer, where the request that last resent it ends.
@@ -40,6 +39,11 @@ impl<D: Driver> Card<D> {
         let cursors = self.queue.cursors();
         let cooled = self.cooling.extract_if(.., |&mut buffer| !cursors.awaits(self.resent_until[usize::from(buffer)]));
         self.pool.free.extend(cooled);
+    }
+
+    /// The inbox and the wire share the queue pair, so it must let go of their buffers before either is dropped.
+    pub fn stop(&mut self) {
+        self.queue.stop();
     }
 
     /// Whether a datagram that asked for a completion has yet to leave.

@@ -1,0 +1,73 @@
+//! Dead peers fail, and busy ones do not.
+
+use crate::job::{Job, kinds, port};
+use crate::launch::IB;
+use crate::memory::Mapping;
+use rustmx_rdma::Service;
+use rustmx_transport::{ReadFailed, SendError};
+use std::time::Duration;
+
+/// What becomes of rank 0's peers.
+const COMPUTES: usize = 1;
+const DIES_UNCONNECTED: usize = 2;
+const DIES_CONNECTED: usize = 3;
+const DIES_OWING_CREDITS: usize = 4;
+const LIVES: usize = 5;
+
+card_tests! {
+    // All transports wait out their real time limits together.
+    #[on(IB)]
+    fn the_dead_fail_with_a_cause_while_the_busy_and_the_living_go_on() {
+        let (source, target) = (Mapping::new(4096, 1), Mapping::new(4096, 2));
+        let prepare = |&kind: &rustmx_rdma::Kind| {
+            let mut job = Job::new(kind, 6);
+            job.send(0, DIES_CONNECTED, 8);
+            job.settle();
+            let key = job.expose(DIES_CONNECTED, 0, source.region());
+            for busy in [COMPUTES, DIES_OWING_CREDITS] {
+                job.ranks[busy].computing = true;
+                job.fill(0, busy, if kind.service() == Service::Ud { 4000 } else { 8 });
+            }
+            for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {
+                job.ranks[dead].rdma = None;
+            }
+            for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {
+                assert_ne!(job.try_send(0, dead, 3000), Err(SendError::PeerFailed));
+            }
+            key.inspect(|(_, key)| job.start_read(0, DIES_CONNECTED, key, 0, target.region()).unwrap());
+            job
+        };
+        let kinds = kinds();
+        let mut jobs: Vec<_> = kinds.iter().map(prepare).collect();
+        for round in 0.. {
+            assert!(round < 10_000, "{:?}", jobs.iter().map(|job| &job.ranks[0].engine.failures).collect::<Vec<_>>());
+            for job in &mut jobs {
+                let _ = job.try_send(0, COMPUTES, 4000);
+                (0..50).for_each(|_| _ = job.poll());
+                if round % 100 == 0 {
+                    job.send(0, LIVES, 3000);
+                    job.until(|job| job.has_delivered(0, LIVES));
+                }
+            }
+            // The busy rank has been so for longer than any of the dead.
+            if jobs.iter().all(|job| job.ranks[0].engine.failures.len() >= 3) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        for (mut job, kind) in jobs.into_iter().zip(kinds) {
+            job.ranks[COMPUTES].computing = false;
+            job.send(0, COMPUTES, 8);
+            job.until(|job| job.has_delivered(0, COMPUTES));
+            job.ranks[0].engine.failures.sort();
+            let failures = job.ranks[0].engine.failures.clone();
+            assert_eq!(failures.iter().map(|(peer, _)| *peer).collect::<Vec<_>>(), [2, 3, 4], "{failures:?}");
+            for (dead, cause) in failures {
+                assert!(cause.starts_with(&format!("{} on {}: it does not answer", kind.name(), port(0).name())), "{cause}");
+                assert_eq!(job.try_send(0, dead, 8), Err(SendError::PeerFailed));
+            }
+            let reads: Vec<_> = job.ranks[0].engine.reads.iter().map(|(_, result)| *result).collect();
+            assert_eq!(reads, if kind.service() == Service::Ud { vec![] } else { vec![Err(ReadFailed)] });
+        }
+    }
+}

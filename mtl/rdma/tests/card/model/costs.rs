@@ -1,0 +1,103 @@
+//! What the card is asked to do, by its own counters.
+
+use crate::job::{Job, kinds, kinds_with_reads};
+use crate::launch::{IB, ROCE, card_counter, control};
+use crate::memory::{ALLOCATIONS, Mapping};
+use rustmx_rdma::{Kind, trust_memory_hooks};
+use rustmx_transport::Reads;
+
+fn growth<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+    let before = names.map(card_counter);
+    work();
+    std::array::from_fn(|index| card_counter(names[index]) - before[index])
+}
+
+fn ping_pong(job: &mut Job, messages: u64) {
+    for turn in 0..messages as usize {
+        // Frames that ask for more room than they use are inline too.
+        job.try_send(turn % 2, 1 - turn % 2, 20).expect("a short message never waits");
+        while !job.has_delivered(turn % 2, 1 - turn % 2) {
+            control("step");
+            job.poll();
+        }
+    }
+}
+
+card_tests! {
+    #[on(IB, ROCE)]
+    fn sixteen_mib_move_by_one_read_and_a_second_time_register_nothing() {
+        trust_memory_hooks();
+        const LEN: usize = 16 << 20;
+        for kind in kinds_with_reads() {
+            let (mut source, target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
+            let mut job = Job::new(kind, 2);
+            job.exchange(1, |_| 8);
+            assert!(matches!(job.route(1, 0).reads, Reads::From(from) if from <= 1 << 20));
+            for registrations in [2, 0] {
+                source.reverse();
+                let names = ["registrations", "wr_read", "rx_bytes"];
+                let [registered, reads, bytes] = growth(names, || job.transfer(source.region(), target.region()));
+                assert_eq!([registered, reads], [registrations, 1]);
+                // The rest is at most a repeated offer to connect.
+                assert!((LEN..LEN + 1000).contains(&(bytes as usize)) && *target == *source);
+            }
+        }
+    }
+
+    #[on("--device ib,max-msg=1m")]
+    fn a_read_is_split_at_the_message_limit() {
+        let (source, target) = (Mapping::new((3 << 20) + 1, 1), Mapping::new((3 << 20) + 1, 2));
+        let mut job = Job::new(Kind::DcMlx5, 2);
+        assert_eq!(growth(["wr_read"], || job.transfer(source.region(), target.region())), [4]);
+        assert!(*target == *source);
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn a_short_rc_message_is_one_request_one_doorbell_and_seldom_a_send_completion() {
+        const MESSAGES: u64 = 2048;
+        let mut job = Job::new(Kind::RcMlx5, 2);
+        job.exchange(1, |_| 20);
+        control("pause");
+        let names = ["rc_requests", "doorbells", "blueflame_checked", "scattered_to_cqe", "completions"];
+        let [requests, doorbells, blueflame, scattered, completions] = growth(names, || ping_pong(&mut job, MESSAGES));
+        assert_eq!([requests, doorbells, blueflame, scattered], [MESSAGES; 4]);
+        assert!((1..=MESSAGES / 32).contains(&(completions - MESSAGES)), "{completions}");
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn a_short_dc_message_arrives_inside_its_completion() {
+        let mut job = Job::new(Kind::DcMlx5, 2);
+        job.exchange(1, |_| 20);
+        assert_eq!(growth(["dc_requests", "scattered_to_cqe"], || ping_pong(&mut job, 300)), [300; 2]);
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn short_messages_allocate_nothing() {
+        for kind in kinds() {
+            let mut job = Job::new(kind, 2);
+            job.exchange(300, |_| 20);
+            let before = ALLOCATIONS.get();
+            for turn in 0..500 {
+                job.send(turn % 2, 1 - turn % 2, 20);
+                job.until(|job| job.has_delivered(turn % 2, 1 - turn % 2));
+            }
+            assert_eq!(ALLOCATIONS.get(), before);
+        }
+    }
+
+    #[on(IB)]
+    fn queue_pairs_are_made_only_for_peers_in_use_and_all_is_given_back() {
+        for (kind, at_start, for_a_pair) in [(Kind::RcMlx5, 1, 2), (Kind::DcMlx5, 9, 0), (Kind::UdMlx5, 1, 0)] {
+            let mut job = Job::new(kind, 4);
+            (0..4).for_each(|to| _ = job.route(0, to));
+            assert_eq!(card_counter("qps"), 4 * at_start);
+            assert!(card_counter("registered_bytes") < 4 * (7 << 20));
+            // The calls cross.
+            let _ = (job.try_send(0, 1, 8), job.try_send(1, 0, 8));
+            (0..2).for_each(|from| job.send(from, 1 - from, 8000));
+            assert_eq!(card_counter("qps"), 4 * at_start + for_a_pair);
+            drop(job);
+            assert_eq!(["qps", "registered_bytes", "srq_slots_lost"].map(card_counter), [0; 3]);
+        }
+    }
+}
