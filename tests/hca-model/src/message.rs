@@ -16,7 +16,7 @@ pub const SOCKET_NAME: &str = "card";
 pub const DEVICE_MAJOR: u32 = 231;
 pub const FIRST_DEVICE_MINOR: u32 = 192;
 
-/// Body: the device's index. The reply carries the file that holds its doorbell pages.
+/// Body: the device's index, and whether libmlx5 maps doorbell pages uncached. The reply carries the file of them.
 pub const OPEN: u8 = 0;
 /// Body: what libibverbs wrote. If the reply carries a descriptor, its status is the address for the number.
 pub const COMMAND: u8 = 1;

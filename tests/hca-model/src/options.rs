@@ -13,7 +13,7 @@ use crate::card::rules::Rule;
 #[derive(Parser)]
 #[command(name = "run")]
 pub struct Options {
-    /// Adds a device: any of ib, roce, down, no-dc, grh, mtu=BYTES, max-msg=SIZE and fabric=N, joined by commas
+    /// Adds a device: any of ib, roce, down, no-dc, no-bf, grh, mtu=BYTES, max-msg=SIZE and fabric=N, joined by commas
     #[arg(long = "device", value_name = "SPEC", value_parser = DeviceSpec::parse, default_value = "ib")]
     pub devices: Vec<DeviceSpec>,
     /// Limits the memory that each process may register
@@ -60,6 +60,7 @@ pub struct DeviceSpec {
     pub roce: bool,
     pub down: bool,
     pub dc: bool,
+    pub blueflame: bool,
     pub grh_required: bool,
     pub mtu: u64,
     pub max_message: u64,
@@ -75,6 +76,7 @@ impl DeviceSpec {
             roce: false,
             down: false,
             dc: true,
+            blueflame: true,
             grh_required: false,
             mtu: 0,
             max_message: MAX_MESSAGE,
@@ -86,6 +88,7 @@ impl DeviceSpec {
                 ("roce", "") => spec.roce = true,
                 ("down", "") => spec.down = true,
                 ("no-dc", "") => spec.dc = false,
+                ("no-bf", "") => spec.blueflame = false,
                 ("grh", "") => spec.grh_required = true,
                 ("mtu", value) => match size(value)? {
                     mtu @ (256 | 512 | 1024 | 2048 | 4096) => spec.mtu = mtu,
@@ -96,7 +99,11 @@ impl DeviceSpec {
                     _ => return Err("max-msg must be from 1 to 1g".into()),
                 },
                 ("fabric", value) => spec.fabric = value.parse().map_err(|_| "fabric must be from 0 to 255")?,
-                _ => return Err(format!("'{word}' is none of ib, roce, down, no-dc, grh, mtu=, max-msg= and fabric=")),
+                _ => {
+                    return Err(format!(
+                        "'{word}' is none of ib, roce, down, no-dc, no-bf, grh, mtu=, max-msg= and fabric="
+                    ));
+                }
             }
         }
         if spec.mtu == 0 {

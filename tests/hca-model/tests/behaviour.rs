@@ -52,6 +52,10 @@ cases! {
     sandboxed_sleeper: "";
     forks: "";
     paused: "";
+    uncached_doorbells: STEPPED;
+    no_blueflame: "--device no-bf";
+    killed_peer: STEPPED;
+    racing_threads: "";
 }
 
 fn printed(case: &str, options: &str) -> String {

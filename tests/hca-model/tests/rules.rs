@@ -52,7 +52,7 @@ cases! {
     "zero-length": empty_pointer, empty_receive_pointer;
     "never-rung": unrung_at_destroy, unrung_for_long;
     "doorbell": doorbell_before_record, other_register;
-    "blueflame": wrong_blueflame_copy;
+    "blueflame": wrong_blueflame_copy, blueflame_without_buffer("--device no-bf");
     "changed-in-flight": buffer_reused_early(HELD), slot_reused_early(HELD);
     "mtu": path_above_port_mtu("--device mtu=1k"), unequal_path_mtus, datagram_above_mtu,
         datagram_above_peer_mtu("--device ib --device mtu=512");
@@ -60,7 +60,7 @@ cases! {
     "receive-length": short_receive, no_room_for_grh;
     "read-depth": no_reads_allowed, no_reads_served, fewer_reads_served;
     "grh": path_without_grh(ROCE), compact_address(ROCE);
-    "address": swapped_lid, missing_mac(ROCE), missing_udp_port(ROCE);
+    "address": swapped_lid, truncated_qpn, dci_as_target, missing_mac(ROCE), missing_udp_port(ROCE);
     "psn": unequal_psns;
     "dc-key": wrong_dc_key;
     "qkey": wrong_qkey;

@@ -46,6 +46,14 @@ impl Card {
 
     /// `alone` is the QP that posted, if the register has exactly one new request.
     pub(super) fn check_blueflame(&mut self, context: ContextId, register: usize, look: &Look, alone: Option<QpId>) {
+        if !self.devices[self.contexts[&context].device].spec.blueflame {
+            if look.heads[1].is_some() || look.halves.iter().any(|half| half[HEAD..] != [0; HALF - HEAD]) {
+                let qpn = look.heads.iter().flatten().next().map_or(0, |head| head.qpn);
+                let breach = breach!(Blueflame, "this card has no BlueFlame buffer, only 8 bytes of doorbell");
+                self.report(context, &format!("QP {qpn:#x}"), breach);
+            }
+            return;
+        }
         let request = alone.and_then(|id| Some((id, self.qps[&id].send.requests.back()?)));
         let write = request.and_then(|(id, request)| match look.heads {
             [Some(head), None] | [None, Some(head)] if head == request.head => {

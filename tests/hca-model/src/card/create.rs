@@ -149,11 +149,12 @@ impl Card {
             return Err(Errno::NOMEM.into());
         }
         self.devices[device].next_qpn += 1;
+        let register_size = self.devices[device].register_size();
         let context = self.context_mut(command.context);
         // Register 0 has no BlueFlame buffer, and the kernel hands it out last.
         let index = if dynamic { driver.bfreg_index } else { 1 + context.qps_created % (context.static_registers - 1) };
         context.qps_created += 1;
-        let register = uar::register_offset(dynamic, index);
+        let register = context.uar.register_offset(dynamic, index, register_size);
         if driver.sq_wqe_count > 0 {
             context.registers.entry(register).or_default().add(driver.db_addr, (device, number));
         }

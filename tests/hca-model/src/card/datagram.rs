@@ -103,10 +103,10 @@ impl Card {
 
     fn check_datagram(&self, id: QpId, request: &Request) -> Result<Route, Breach> {
         let route = self.route(id.0, &request.target.address)?;
+        self.check_destination(&route, request.target.qpn, Kind::Ud)?;
         let (len, mtu) = (request.len, self.devices[route.to].spec.mtu);
         require!(len <= mtu, Mtu, "a datagram of {len} bytes exceeds the receiving port's MTU of {mtu}");
         if let Some(peer) = self.qps.get(&(route.to, request.target.qpn)).filter(|peer| peer.can_receive()) {
-            require!(peer.kind == Kind::Ud, Address, "it is addressed to {peer}");
             let given = (request.target.key >> 32) as u32;
             let key = if given & OWN_QKEY != 0 { self.qps[&id].attributes.qkey } else { given };
             require!(

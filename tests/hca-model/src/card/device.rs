@@ -1,6 +1,7 @@
 //! The devices, their addresses, and the way from one to another.
 
 use super::Card;
+use super::qp::Kind;
 use super::rules::{Breach, breach, require};
 use crate::abi::*;
 use crate::options::DeviceSpec;
@@ -12,6 +13,9 @@ pub const PCI_DEVICE: u32 = 0x1017;
 pub const PORT: u8 = 1;
 /// Leaves empty entries on both link layers, as real tables do.
 pub const GID_TABLE_LEN: u8 = 8;
+/// QPNs need all three bytes, and keys all four, so that truncation shows.
+const FIRST_QPN: u32 = 0x01_0200;
+const FIRST_KEY: u32 = 0x01_0000;
 /// RoCE v2 carries a UDP source port in the LID field, from this range up.
 const FIRST_UDP_PORT: u16 = 0xc000;
 /// Marks RoCE v2 in a CQE.
@@ -44,8 +48,11 @@ impl Gid {
 
 impl Device {
     pub fn new(index: u8, spec: DeviceSpec) -> Self {
-        // QPNs need all three bytes, and keys all four, so that truncation shows.
-        Self { name: format!("mlx5_{index}"), up: !spec.down, spec, index, next_qpn: 0x01_0200, next_key: 0x01_0000 }
+        Self { name: format!("mlx5_{index}"), up: !spec.down, spec, index, next_qpn: FIRST_QPN, next_key: FIRST_KEY }
+    }
+
+    pub fn register_size(&self) -> usize {
+        if self.spec.blueflame { crate::host::uar::REGISTER_SIZE } else { 0 }
     }
 
     /// Its two bytes differ, so that a wrong byte order shows.
@@ -154,6 +161,16 @@ impl Card {
             _ => address.service_level,
         };
         Ok(Route { from, to, service_level, gids })
+    }
+
+    /// A QP that has gone is no fault of the sender's, but one that never was, or is of another kind, is.
+    pub(super) fn check_destination(&self, route: &Route, qpn: u32, kind: Kind) -> Result<(), Breach> {
+        let Device { name, next_qpn, .. } = &self.devices[route.to];
+        require!((FIRST_QPN..*next_qpn).contains(&qpn), Address, "{name} has never had a QP {qpn:#x}");
+        match self.qps.get(&(route.to, qpn)) {
+            Some(peer) if peer.kind != kind => Err(breach!(Address, "it is addressed to {peer} of {name}")),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn is_cabled(&self, route: &Route) -> bool {

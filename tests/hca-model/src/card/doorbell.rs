@@ -49,7 +49,7 @@ impl Card {
 
     pub(super) fn hear_context(&mut self, id: ContextId) -> bool {
         let context = &self.contexts[&id];
-        let armed = context.uar.take(MLX5_CQ_DOORBELL as usize).is_some();
+        let armed = context.uar.take_cq_doorbell();
         let mut rung = Vec::new();
         for &offset in context.registers.keys() {
             let heads = [offset, offset + HALF].map(|half| context.uar.take(half).map(|bytes| Head::read(&bytes)));

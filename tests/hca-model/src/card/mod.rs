@@ -130,9 +130,9 @@ impl Card {
     }
 
     /// Returns the context, what the card wants of the process, and the file of doorbell pages.
-    pub fn open(&mut self, pid: i32, device: usize) -> Result<(ContextId, i64, OwnedFd), Errno> {
+    pub fn open(&mut self, pid: i32, device: usize, uncached: bool) -> Result<(ContextId, i64, OwnedFd), Errno> {
         self.devices.get(device).ok_or(Errno::NOENT)?;
-        let (uar, file) = Uar::new()?;
+        let (uar, file) = Uar::new(uncached)?;
         let id = self.tallies.len();
         self.tallies.push(Tally::new(pid, device));
         let (memory, registers) = (Memory { pid }, BTreeMap::new());

@@ -34,12 +34,13 @@ impl Card {
             return Err(Errno::OPNOTSUPP.into());
         }
         let (queue, file) = events::Queue::new()?;
+        let register_size = self.devices[self.contexts[&command.context].device].register_size();
         let context = self.context_mut(command.context);
         context.events = Some(queue);
         context.static_registers = request.total_num_bfregs.clamp(uar::REGISTERS_PER_PAGE, uar::DYNAMIC_REGISTERS);
         let driver = mlx5_ib_alloc_ucontext_resp {
             qp_tab_size: MAX_QPS,
-            bf_reg_size: uar::REGISTER_SIZE as u32,
+            bf_reg_size: register_size as u32,
             tot_bfregs: context.static_registers,
             cache_line_size: 64,
             max_sq_desc_sz: MAX_SEND_WQE,

@@ -9,7 +9,7 @@ use super::faults::Fault;
 use super::memory::{Span, Use, landed};
 use super::qp::Kind;
 use super::requester::Stop;
-use super::rules::{Breach, Rule, breach, require};
+use super::rules::{Breach, Rule, require};
 use super::wqe::Request;
 use super::{Card, QpId};
 use crate::abi::*;
@@ -95,22 +95,21 @@ impl Card {
     /// Returns nothing if the packets would vanish.
     fn find_responder(&mut self, id: QpId, request: &Request) -> Result<Option<(Route, QpId)>, Stop> {
         let qp = &self.qps[&id];
-        let (route, qpn) = match qp.route {
-            Some(route) => (route, qp.attributes.dest_qp_num),
-            None => match self.route(id.0, &request.target.address) {
-                Ok(route) => (route, request.target.qpn),
-                Err(breach) if breach.rule == Rule::Address => {
-                    self.report_request(id, request, breach);
-                    return Err(Stop::Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR));
-                }
-                Err(breach) => return Err(breach.into()),
-            },
+        let (route, qpn, kind) = match qp.route {
+            Some(route) => (Ok(route), qp.attributes.dest_qp_num, Kind::Rc),
+            None => (self.route(id.0, &request.target.address), request.target.qpn, Kind::Dct),
+        };
+        let route = match route.and_then(|route| self.check_destination(&route, qpn, kind).map(|()| route)) {
+            Ok(route) => route,
+            Err(breach) if breach.rule == Rule::Address => {
+                self.report_request(id, request, breach);
+                return Err(Stop::Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR));
+            }
+            Err(breach) => return Err(breach.into()),
         };
         let answers = self.qps.get(&(route.to, qpn)).is_some_and(|peer| {
-            let paired = match qp.kind {
-                Kind::Rc => peer.route.is_some_and(|back| (back.to, peer.attributes.dest_qp_num) == id),
-                _ => peer.kind == Kind::Dct,
-            };
+            let paired =
+                kind == Kind::Dct || peer.route.is_some_and(|back| (back.to, peer.attributes.dest_qp_num) == id);
             paired && peer.can_receive() && !self.contexts[&peer.context].severed
         });
         let reaches = self.is_cabled(&route) && !self.contexts[&qp.context].severed;
@@ -153,7 +152,9 @@ impl Card {
             if retries != FOR_EVER && request.rnr_naks > retries.into() {
                 return Err(Stop::Failed(MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR));
             }
-            return Err(Stop::Until(self.now + rnr_delay(self.qps[&peer].attributes.min_rnr_timer)));
+            // The timer is only a minimum. Backing off spares the CPU while a receiver sleeps.
+            let backoff = (rnr_delay(1) * request.rnr_naks).min(PROBE_EVERY);
+            return Err(Stop::Until(self.now + rnr_delay(self.qps[&peer].attributes.min_rnr_timer).max(backoff)));
         };
         if request.is_send()
             && let Err(breach) = self.check_receive(peer, &receive, request.len)
@@ -252,8 +253,7 @@ impl Card {
                 return Ok(chunk.to_vec());
             }
             if let Err(breach) = self.scatter(self.receive_scope(peer), &other.claims[&id].list, request.moved, chunk) {
-                let receive =
-                    self.qp_mut(peer).claims.remove(&id).ok_or_else(|| breach!(Lkey, "the receive has gone"))?;
+                let receive = self.qp_mut(peer).claims.remove(&id).expect("the transfer holds a receive");
                 return Err(Stop::Failed(self.reject_receive(peer, &receive, breach)));
             }
         } else if !chunk.is_empty() {

@@ -120,10 +120,12 @@ impl Client {
         let body = &body[..len];
         let done = Ok((0, None));
         let result = match (kind[0], self.context) {
-            (message::OPEN, None) if len == 1 => card.open(self.pid, body[0].into()).map(|(context, wishes, file)| {
-                self.context = Some(context);
-                (wishes, Some(file))
-            }),
+            (message::OPEN, None) if len == 2 => {
+                card.open(self.pid, body[0].into(), body[1] != 0).map(|(context, wishes, file)| {
+                    self.context = Some(context);
+                    (wishes, Some(file))
+                })
+            }
             (message::COMMAND, Some(context)) => card.command(context, body),
             (message::WATCH, Some(_)) => {
                 card.watch_unmaps(self.pid, file);

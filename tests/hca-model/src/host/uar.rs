@@ -20,6 +20,8 @@ const COMMAND_SHIFT: u32 = 8;
 
 pub struct Uar {
     words: *const AtomicU64,
+    /// The mmap command with which libmlx5 maps the static registers.
+    static_pages: u32,
 }
 
 fn page(command: u32, index: u32) -> usize {
@@ -30,20 +32,25 @@ fn len() -> usize {
     page(MLX5_IB_MMAP_ALLOC_WC + 1, 0)
 }
 
-/// Where a register lies in the file. A dynamic one belongs to a thread domain.
-pub fn register_offset(dynamic: bool, index: u32) -> usize {
-    let command = if dynamic { MLX5_IB_MMAP_ALLOC_WC } else { MLX5_IB_MMAP_REGULAR_PAGE };
-    page(command, index / REGISTERS_PER_PAGE) + FIRST_REGISTER + (index % REGISTERS_PER_PAGE) as usize * REGISTER_SIZE
-}
-
 impl Uar {
-    pub fn new() -> rustix::io::Result<(Self, OwnedFd)> {
+    pub fn new(uncached: bool) -> rustix::io::Result<(Self, OwnedFd)> {
         let file = rustix::fs::memfd_create("hca-model-uar", rustix::fs::MemfdFlags::CLOEXEC)?;
         rustix::fs::ftruncate(&file, len() as u64)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let words = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len(), access, MapFlags::SHARED, &file, 0) }?;
-        Ok((Self { words: words.cast() }, file))
+        let static_pages = if uncached { MLX5_IB_MMAP_NC_PAGE } else { MLX5_IB_MMAP_REGULAR_PAGE };
+        Ok((Self { words: words.cast(), static_pages }, file))
+    }
+
+    /// Where a register lies in the file. A dynamic one belongs to a thread domain.
+    pub fn register_offset(&self, dynamic: bool, index: u32, size: usize) -> usize {
+        let command = if dynamic { MLX5_IB_MMAP_ALLOC_WC } else { self.static_pages };
+        page(command, index / REGISTERS_PER_PAGE) + FIRST_REGISTER + (index % REGISTERS_PER_PAGE) as usize * size
+    }
+
+    pub fn take_cq_doorbell(&self) -> bool {
+        self.take(page(self.static_pages, 0) + MLX5_CQ_DOORBELL as usize).is_some()
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {

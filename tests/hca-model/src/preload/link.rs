@@ -75,7 +75,8 @@ pub fn open(device: u8) -> Result<c_int> {
     AT_FORK.get_or_init(|| unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) });
 
     let socket = message::connect(folder().ok_or(Errno::NOENT)?)?;
-    let answer = succeeded(message::call(&socket, message::OPEN, &[device], None, &mut [])?)?;
+    let uncached = std::env::var_os("MLX5_SHUT_UP_BF").is_some_and(|value| value != "0");
+    let answer = succeeded(message::call(&socket, message::OPEN, &[device, uncached.into()], None, &mut [])?)?;
     let file = answer.file.ok_or(Errno::MFILE)?;
     STEP_ON_PROGRESS.store(answer.status & message::WANTS_PROGRESS != 0, SeqCst);
     if answer.status & message::WANTS_WATCH != 0 {

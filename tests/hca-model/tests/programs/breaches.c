@@ -76,6 +76,9 @@ CASE(message_above_limit) { start(RC); send_fails(span(&a, 0, a.port.max_msg_sz 
 CASE(datagram_above_peer_mtu) { start(UD); datagram_vanishes(); }
 CASE(wrong_qkey) { start(UD); a.av.key.qkey.qkey = QKEY & ~0x80; datagram_vanishes(); }
 CASE(swapped_lid) { start(UD); a.av.rlid = b.port.lid; datagram_vanishes(); }
+CASE(truncated_qpn) { start(UD); a.av.dqp_dct &= htobe32(0x8000ffff); datagram_vanishes(); }
+CASE(dci_as_target) { start(DC); a.av.dqp_dct ^= htobe32(1); send_fails(span(&a, 0, 8), IBV_WC_RETRY_EXC_ERR); }
+CASE(blueflame_without_buffer) { start(UD); send_fails(span(&a, 0, 8), IBV_WC_SUCCESS); }
 CASE(missing_mac) { start(UD); memset(a.av.rmac, 0, 6); datagram_vanishes(); }
 CASE(missing_udp_port) { start(UD); a.av.rlid = 0; datagram_vanishes(); }
 CASE(wrong_dc_key) { start(DC); a.av.key.dc_key = DC_KEY; send_fails(span(&a, 0, 8), IBV_WC_REM_ACCESS_ERR); }
