@@ -1,4 +1,4 @@
-//! The cases of `programs/behaviour.c`, which check themselves.
+//! The cases of `programs/behaviour.c` and `programs/processes.c`, which check themselves.
 
 mod support;
 

@@ -57,7 +57,7 @@ impl Card {
         let request = alone.and_then(|id| Some((id, self.qps[&id].send.requests.back()?)));
         let write = request.and_then(|(id, request)| match look.heads {
             [Some(head), None] | [None, Some(head)] if head == request.head => {
-                Some((id, usize::from(look.heads[1].is_some()), request.index, request.bytes.clone()))
+                Some((id, usize::from(look.heads[1].is_some()), request.index, request.without_padding().to_vec()))
             }
             _ => None,
         });
@@ -65,6 +65,10 @@ impl Card {
         let (settled, previous) = (std::mem::take(&mut copies.settled), copies.unchecked.take());
         let Some((qp, half, index, request)) = write else { return };
         let other = 1 - half;
+        // A thread that published its request long ago may be ringing only now.
+        if look.halves[other][..HEAD] != [0; HEAD] {
+            return;
+        }
         copies.settled[other] = Some(look.halves[other]);
         copies.unchecked = settled[half].map(|before| Write { qp, half, index, request, before });
         if let Some(previous) = previous.filter(|previous| previous.half == other) {

@@ -123,6 +123,11 @@ impl Request {
         self.index.wrapping_add(self.bytes.len().div_ceil(BLOCK) as u16)
     }
 
+    /// A card ignores what follows the last inline byte.
+    pub fn without_padding(&self) -> &[u8] {
+        if let Some(Piece::Inline(data)) = self.pieces.last() { &self.bytes[..data.end] } else { &self.bytes }
+    }
+
     pub fn is_read(&self) -> bool {
         self.head.opcode == MLX5_OPCODE_RDMA_READ
     }

@@ -65,9 +65,10 @@ impl Uar {
         (word.load(Ordering::Relaxed) != 0).then(|| word.swap(0, Ordering::SeqCst).to_ne_bytes())
     }
 
+    /// Reads the head last. If it is still clear, no new write had begun.
     pub fn copy_half(&self, offset: usize) -> [u8; HALF] {
         let mut half = [0; HALF];
-        for (index, bytes) in half.chunks_mut(8).enumerate() {
+        for (index, bytes) in half.chunks_mut(8).enumerate().rev() {
             bytes.copy_from_slice(&self.word(offset + 8 * index).load(Ordering::Acquire).to_ne_bytes());
         }
         half

@@ -1,8 +1,6 @@
 /* Each case breaks one rule, and then checks what a card would answer, for the run in which the rule is allowed. */
 #include "rig.h"
 
-#define SIGNALED IBV_SEND_SIGNALED
-
 static void create_only(enum kind kind)
 {
     open_ends();

@@ -12,6 +12,7 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : failed(__FILE__, __LINE__, #condition))
 #define ALL_RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
+#define SIGNALED IBV_SEND_SIGNALED
 #define BUFFER (1 << 20)
 #define DEPTH 16
 #define QKEY 0x1234abcd

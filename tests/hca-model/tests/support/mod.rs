@@ -9,8 +9,9 @@ use std::sync::LazyLock;
 pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/run");
 pub const VIOLATION: i32 = 86;
 
-pub static RIG: LazyLock<String> =
-    LazyLock::new(|| compile("cc", "rig", &["rig.c", "breaches.c", "behaviour.c", "-libverbs", "-lmlx5"]));
+pub static RIG: LazyLock<String> = LazyLock::new(|| {
+    compile("cc", "rig", &["rig.c", "breaches.c", "behaviour.c", "processes.c", "-libverbs", "-lmlx5"])
+});
 pub static MPI: LazyLock<String> = LazyLock::new(|| compile("mpicc", "mpi", &["mpi.c"]));
 
 fn compile(compiler: &str, name: &str, arguments: &[&str]) -> String {
