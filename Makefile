@@ -1,15 +1,37 @@
 MPICC ?= mpicc
 CARGO ?= cargo
-TARGET := $(or $(CARGO_TARGET_DIR),target)
-COMPONENT := $(TARGET)/component/mca_mtl_rustmx.so
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+RUSTMX_COMPONENT_DIR := $(TARGET)/component
+COMPONENT := mca_mtl_rustmx.so
+COMPONENT_HOME := $(DESTDIR)$(if $(PREFIX),$(PREFIX)/lib/openmpi,$(HOME)/.openmpi/components)
+RDMA := rc_mlx5 dc_mlx5 ud_mlx5 rc_verbs ud_verbs
+export MPICC CARGO RUSTMX_COMPONENT_DIR
 
-.PHONY: component
+.PHONY: component demo test lint bench install uninstall
+.NOTPARALLEL:
 
 component:
-	$(CARGO) build --release -p rustmx-pml-shim
-	mkdir -p "$(TARGET)/component"
-	$(MPICC) -O2 -g -fPIC -shared -fvisibility=hidden -fno-strict-aliasing -fno-plt -mcx16 -DNDEBUG \
-		-Wall -Wextra -Werror -Wno-unused-parameter $$($(MPICC) --showme:incdirs | sed 's/[^ ][^ ]*/-isystem &/g') \
-		pml-shim/c/*.c "$(TARGET)/release/librustmx_pml_shim.a" -Wl,-z,now,-z,nodelete,--gc-sections,--exclude-libs,ALL \
-		-o "$(COMPONENT).new"
-	mv "$(COMPONENT).new" "$(COMPONENT)"
+	@scripts/setup build
+	$(CARGO) build --release --locked -p rustmx-pml-shim
+	scripts/build-component "$(TARGET)/release/librustmx_pml_shim.a" "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)"
+
+setup-%:
+	@scripts/setup $*
+
+demo: setup-demo component
+	@benches/mpi/demo
+
+test: setup-test component
+	$(CARGO) test --workspace --quiet
+
+lint: setup-lint
+	scripts/lint
+
+bench: setup-bench component
+	benches/mpi/race $(RACE)
+
+install: component
+	install -D -m 644 "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)" "$(COMPONENT_HOME)/$(COMPONENT)"
+
+uninstall:
+	rm -f "$(COMPONENT_HOME)/$(COMPONENT)"

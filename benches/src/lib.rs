@@ -1,0 +1,1 @@
+//! Benchmarks of rustmx's parts. They are all in `benches/`.

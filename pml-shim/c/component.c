@@ -75,6 +75,7 @@ static int finalize(mca_mtl_base_module_t *mtl)
     }
     in_use = false;
     rustmx_stop();
+    shim_unwatch_memory();
     return OMPI_SUCCESS;
 }
 
@@ -118,12 +119,20 @@ static bool job_names_us(void)
     return selection && selection[0] != '\0' && selection[0] != '^';
 }
 
+static bool spans_nodes(void)
+{
+    return (size_t)ompi_process_info.num_local_peers + 1 < ompi_process_info.num_procs;
+}
+
 static int query(mca_base_module_t **chosen, int *priority)
 {
     RustmxTrouble trouble;
     *priority = rustmx_priority((const char *const *)settings, &trouble);
     if (trouble.text[0]) give_up(trouble.text);
     if (*priority == 0 && job_names_us()) *priority = NAMED_PRIORITY;
+    /* Then ob1 runs it, over TCP. */
+    if (*priority > 0 && !job_names_us() && spans_nodes() && !rustmx_has_network((const char *const *)settings))
+        *priority = 0;
     *chosen = *priority > 0 ? (mca_base_module_t *)&module : NULL;
     return *chosen ? OMPI_SUCCESS : OMPI_ERR_NOT_AVAILABLE;
 }
@@ -135,7 +144,11 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads)
     RustmxJob job = {
         .name = shim_name(*OMPI_PROC_MY_NAME),
         .node = ompi_process_info.nodename,
+        .size = ompi_process_info.num_procs,
+        .local_rank = ompi_process_info.my_local_rank,
+        .spans_nodes = spans_nodes(),
         .threaded = shim_threaded,
+        .watch_memory = shim_watch_memory,
         .settings = (const char *const *)settings,
     };
     if (!rustmx_start(&job, &host, shim_publish, &trouble)) give_up(trouble.text);

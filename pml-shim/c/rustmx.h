@@ -68,7 +68,11 @@ typedef struct {
 typedef struct {
   uint64_t name;
   const char *node;
+  size_t size;
+  size_t local_rank;
+  bool spans_nodes;
   bool threaded;
+  bool (*watch_memory)(void);
   const char *const *settings;
 } RustmxJob;
 
@@ -119,6 +123,10 @@ size_t rustmx_setting_count(void);
 RustmxSetting rustmx_setting(size_t index);
 
 uint16_t rustmx_priority(const char *const *texts, RustmxTrouble *trouble);
+
+bool rustmx_has_network(const char *const *texts);
+
+void rustmx_memory_released(size_t address, size_t len);
 
 bool rustmx_start(const RustmxJob *job,
                   const RustmxHost *host,

@@ -60,6 +60,10 @@ size_t shim_address(uint64_t name, uint8_t *out, size_t room);
 void shim_describe(uint64_t name, char *out, size_t room);
 bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 
+/* memory.c */
+bool shim_watch_memory(void);
+void shim_unwatch_memory(void);
+
 /* bsend.c */
 void shim_wrap_bsend_init(void);
 void shim_unwrap_bsend_init(void);

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::slice;
 
 use rustmx_datatype::Plan;
-use rustmx_engine::{Buffer, copy_short};
+use rustmx_engine::{Buffer, copy_short, copy_with};
+use rustmx_transport::Stores;
 
 use crate::host::Request;
 use crate::plans::Plans;
@@ -101,11 +102,14 @@ unsafe impl Buffer for MpiBuffer {
     }
 
     #[inline]
-    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize {
+    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
         unsafe {
             match &self.shape {
-                Shape::Contiguous => out.copy_from_slice(slice::from_raw_parts(self.base.add(position), out.len())),
+                Shape::Contiguous => copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out),
+                Shape::Planned(plan) if stores == Stores::Streaming => {
+                    plan.pack_streaming_raw(self.base, position, out)
+                }
                 Shape::Planned(plan) => plan.pack_raw(self.base, position, out),
                 Shape::Convertor => return (host().pack)(self.base.cast(), out.as_mut_ptr(), out.len()),
             }

@@ -28,7 +28,11 @@ pub struct Setting {
 pub struct Job {
     pub name: u64,
     pub node: *const c_char,
+    pub size: usize,
+    pub local_rank: usize,
+    pub spans_nodes: bool,
     pub threaded: bool,
+    pub watch_memory: extern "C" fn() -> bool,
     /// The text of each setting, in `rustmx_setting`'s order. Null is the default.
     pub settings: *const *const c_char,
 }
@@ -85,6 +89,18 @@ pub unsafe extern "C" fn rustmx_priority(texts: *const *const c_char, trouble: &
     trouble.note(unsafe { settings(texts, |name| name == "priority") }).as_ref().map_or(0, internal::priority)
 }
 
+/// A wrong setting counts as a network, so that `rustmx_start` goes on to report it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_has_network(texts: *const *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { settings(texts, |_| true) }.map_or(true, |settings| internal::has_network(&settings))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_memory_released(address: usize, len: usize) {
+    internal::memory_released(address, len);
+}
+
 /// Starts the engine and hands its address to `publish`, or else says why not.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_start(
@@ -96,7 +112,14 @@ pub unsafe extern "C" fn rustmx_start(
     // SAFETY: the caller's strings.
     let (settings, node) = unsafe { (settings(job.settings, |_| true), CStr::from_ptr(job.node)) };
     let Some(settings) = trouble.note(settings) else { return false };
-    let place = Place::new(PeerName(job.name), &node.to_string_lossy(), 1);
+    let place = Place {
+        name: PeerName(job.name),
+        node: node.to_string_lossy().into(),
+        job_size: job.size,
+        local_rank: job.local_rank,
+        spans_nodes: job.spans_nodes,
+        watch_memory: Some(job.watch_memory),
+    };
     log::start(Directory::describe(&mut host, place.name), internal::verbose(&settings));
 
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };

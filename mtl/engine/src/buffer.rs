@@ -1,5 +1,10 @@
 //! The memory that an operation sends from or receives into.
 
+use std::sync::LazyLock;
+
+use rustmx_datatype::{Layout, Plan};
+use rustmx_transport::Stores;
+
 /// A message's bytes in packed order, however they lie in memory.
 ///
 /// Unless a buffer is contiguous, the engine visits it once, from the start and in order.
@@ -19,7 +24,7 @@ pub unsafe trait Buffer {
 
     /// Fills `out` from `position` and returns the length written, which falls short only rather than
     /// split an element of at most 64 bytes.
-    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize;
+    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize;
 
     fn unpack(&mut self, position: usize, bytes: &[u8]);
 }
@@ -39,8 +44,8 @@ unsafe impl Buffer for Vec<u8> {
         Some(self)
     }
 
-    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize {
-        out.copy_from_slice(&self[position..][..out.len()]);
+    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
+        copy_with(stores, &self[position..][..out.len()], out);
         out.len()
     }
 
@@ -67,14 +72,28 @@ pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
         return unpack_clipped(to, 0, bytes);
     }
     let wanted = from.size().min(to.size());
-    let mut position = to.as_mut_slice().filter(|_| wanted > 0).map_or(0, |out| from.pack(0, &mut out[..wanted]));
+    let mut position =
+        to.as_mut_slice().filter(|_| wanted > 0).map_or(0, |out| from.pack(0, &mut out[..wanted], Stores::Cached));
     if position < wanted {
         let mut bounce = [0; BOUNCE];
         while position < wanted {
-            let len = from.pack(position, &mut bounce[..BOUNCE.min(from.size() - position)]);
+            let len = from.pack(position, &mut bounce[..BOUNCE.min(from.size() - position)], Stores::Cached);
             unpack_clipped(to, position, &bounce[..len]);
             position += len;
         }
+    }
+}
+
+/// `to.copy_from_slice(from)`, by the kind of store that suits the transport.
+#[inline]
+pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
+    static BYTES: LazyLock<Plan> =
+        LazyLock::new(|| Plan::compile(Layout::new().blocks(0, 1, 1, 0), 1).expect("the simplest layout"));
+    match stores {
+        Stores::Cached => to.copy_from_slice(from),
+        // SAFETY: the plan reads as many bytes as it writes.
+        #[allow(unsafe_code)]
+        Stores::Streaming => unsafe { BYTES.pack_streaming_raw(from.as_ptr(), 0, &mut to[..from.len()]) },
     }
 }
 

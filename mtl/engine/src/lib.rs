@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use rustmx_transport::{Directory, Exposure, PeerId, PeerName, Transport};
 
-pub use buffer::{Buffer, copy_short};
+pub use buffer::{Buffer, copy_short, copy_with};
 pub use matching::{Envelope, MAX_CONTEXT, Pattern};
 pub use wire::WIRE_VERSION;
 

@@ -1,21 +1,23 @@
 //! Turns sends and replies into frames, as the transport has room.
 
-use rustmx_transport::{PeerId, Reads, Route, SendError, Transport};
+use rustmx_transport::{PeerId, Reads, Route, SendError, Stores, Transport};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::budget::ALWAYS_EAGER;
 use crate::peers::{Backlog, Health};
-use crate::send::{Send, Stage, short_limit};
+use crate::send::{Send, Stage};
 use crate::slab::Handle;
 use crate::wire::{Announcement, ControlFrame, LongHeader, MAX_EAGER, PieceHeader, ShortHeader};
 use crate::{Buffer, Engine, Mode, Outcome, remote};
 
 /// Frames to one peer between polls: few enough that a two-way transfer drains as fast as it fills.
-const STREAM_BURST: usize = 4;
+const STREAM_BURST: usize = 8;
 /// The same for sends that had to wait, which are mostly short.
 const SEND_BURST: usize = 256;
 /// A message is cut in about this many, so the receiver's copy ends soon after the sender's.
 const PIECES: usize = 8;
+/// Streaming stores end with a wait for memory, which shorter pieces would not repay.
+const MIN_STREAMED_PIECE: usize = 8 << 10;
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Sends what waits in the backlogs, and returns the number of frames.
@@ -69,6 +71,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let (to, envelope, len) = (send.peer, send.envelope, send.buffer.size());
         let synchronous = send.mode == Mode::Synchronous;
 
+        let cut = Cut::new(route, transport.stores(to), len);
+
         if send.stage == Stage::Queued {
             let small = len <= (route.eager_limit as usize).min(MAX_EAGER);
             let held = small && len > ALWAYS_EAGER && self.state.peers[to].holds_us;
@@ -78,17 +82,17 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 *frames += 1;
                 return Ok(());
             }
-            if len <= short_limit(route) && !synchronous {
-                send_piece(transport, send, ShortHeader::new(envelope), len)?;
+            if len <= cut.piece && !synchronous {
+                send_piece(transport, send, ShortHeader::new(envelope), cut)?;
             } else {
                 let header = LongHeader::begin(Announcement { envelope, len, send: synchronous.then_some(handle) });
-                send_piece(transport, send, header, piece_len(route, len))?;
+                send_piece(transport, send, header, cut)?;
             }
             send.stage = Stage::Pushing;
             *frames += 1;
         }
         while send.position < len {
-            send_piece(transport, send, PieceHeader::more(), piece_len(route, len))?;
+            send_piece(transport, send, PieceHeader::more(), cut)?;
             *frames += 1;
         }
         if synchronous {
@@ -103,8 +107,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     fn stream(&mut self, handle: Handle, route: &Route) -> Result<bool, SendError> {
         let Some(send) = self.state.sends.get_mut(handle) else { return Ok(false) };
         let Stage::Streaming { receive, end } = send.stage else { return Ok(false) };
+        let cut = Cut::new(route, self.transport.stores(send.peer), end.next_multiple_of(64));
         // The last piece may run past `end`, which could lie inside an element. The receiver clips it.
-        send_piece(&mut self.transport, send, PieceHeader::data(receive, send.position), piece_len(route, end))?;
+        send_piece(&mut self.transport, send, PieceHeader::data(receive, send.position), cut)?;
         if send.position < end {
             return Ok(true);
         }
@@ -130,17 +135,32 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let peers = &mut self.state.peers;
         let name = peers[to].name;
         match peers.directory.address(name).and_then(|address| self.transport.connect(to, name, &address)) {
-            Ok(route) => peers[to].route = Some(route),
+            Ok(route) => {
+                tracing::info!("{} by {}", peers.describe(to), self.transport.explain());
+                peers[to].route = Some(route);
+            }
             Err(reason) => self.state.fail(to, Health::Failed, format_args!("is unreachable: {reason}")),
         }
         self.state.peers[to].route
     }
 }
 
-fn piece_len(route: &Route, message_len: usize) -> usize {
-    let longest = route.frame_limit as usize - size_of::<LongHeader>();
-    // Whole cache lines keep every piece aligned as the first is.
-    (message_len / PIECES).max(route.min_piece as usize).min(longest) & !63
+/// How a payload goes into frames.
+#[derive(Clone, Copy)]
+struct Cut {
+    piece: usize,
+    stores: Stores,
+}
+
+impl Cut {
+    #[inline]
+    fn new(route: &Route, stores: Stores, len: usize) -> Self {
+        let shortest = if stores == Stores::Streaming { MIN_STREAMED_PIECE } else { route.min_piece as usize };
+        let longest = route.frame_limit as usize - size_of::<LongHeader>();
+        let piece = (len / PIECES).max(shortest).min(longest);
+        // Whole cache lines keep every piece aligned as the first is.
+        Self { piece: if len <= piece { len } else { piece & !63 }, stores }
+    }
 }
 
 fn offer<B: Buffer>(
@@ -167,16 +187,16 @@ fn offer<B: Buffer>(
     send_frame(transport, send.peer, header, key.len(), fill)
 }
 
-/// Packs up to `most` of the send's next bytes behind `header`.
+/// Packs the send's next piece behind `header`.
 fn send_piece<B: Buffer>(
     transport: &mut impl Transport,
     send: &mut Send<B>,
     header: impl IntoBytes + Immutable,
-    most: usize,
+    cut: Cut,
 ) -> Result<(), SendError> {
-    let room = most.min(send.buffer.size() - send.position);
+    let room = cut.piece.min(send.buffer.size() - send.position);
     send_frame(transport, send.peer, header, room, |body| {
-        let len = if room == 0 { 0 } else { send.buffer.pack(send.position, body) };
+        let len = if room == 0 { 0 } else { send.buffer.pack(send.position, body, cut.stores) };
         send.position += len;
         len
     })
@@ -192,7 +212,9 @@ fn send_frame<H: IntoBytes + Immutable>(
 ) -> Result<(), SendError> {
     transport.send_with(to, size_of::<H>() + room, |frame| {
         let (front, body) = frame.split_at_mut(size_of::<H>());
+        // The header goes last: if its store misses the cache, it holds up every streaming store behind it.
+        let len = fill(body);
         front.copy_from_slice(header.as_bytes());
-        size_of::<H>() + fill(body)
+        size_of::<H>() + len
     })
 }

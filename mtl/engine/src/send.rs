@@ -15,6 +15,9 @@ const ALLOWANCE: u32 = 256 << 10;
 /// What a message counts for beside its payload: a poll every thousand short messages is too rare to measure.
 const MESSAGE_COST: usize = 256;
 
+/// Payloads up to this long are copied in line, and the others' code stays out of their way.
+const TINY: usize = 32;
+
 pub struct Send<B> {
     pub buffer: B,
     pub peer: PeerId,
@@ -56,11 +59,31 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
         let Some(allowance) = peer.allowance.checked_sub((payload.len() + MESSAGE_COST) as u32) else { return false };
         peer.allowance = allowance;
+        if payload.len() > TINY {
+            return self.send_medium(to, envelope, payload);
+        }
+        self.send_whole(to, envelope, payload, buffer::copy_short)
+    }
+
+    #[inline(never)]
+    fn send_medium(&mut self, to: PeerId, envelope: Envelope, payload: &[u8]) -> bool {
+        let stores = self.transport.stores(to);
+        self.send_whole(to, envelope, payload, |from, to| buffer::copy_with(stores, from, to))
+    }
+
+    #[inline(always)]
+    fn send_whole(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        payload: &[u8],
+        copy: impl FnOnce(&[u8], &mut [u8]),
+    ) -> bool {
         let len = size_of::<ShortHeader>() + payload.len();
         let fill = |frame: &mut [u8]| {
             let (header, body) = frame.split_at_mut(size_of::<ShortHeader>());
+            copy(payload, body);
             header.copy_from_slice(ShortHeader::new(envelope).as_bytes());
-            buffer::copy_short(payload, body);
             len
         };
         self.transport.send_with(to, len, fill).is_ok()
@@ -120,8 +143,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 }
 
-/// The longest payload that `route` carries in one frame.
-pub fn short_limit(route: &Route) -> usize {
+/// The longest payload that `route` always carries in one frame.
+fn short_limit(route: &Route) -> usize {
     (route.min_piece.min(route.eager_limit) as usize).min(route.frame_limit as usize - size_of::<ShortHeader>())
 }
 

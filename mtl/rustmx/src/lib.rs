@@ -2,8 +2,12 @@
 
 mod address;
 mod error;
+mod pairing;
+mod ports;
+mod rails;
 mod router;
 mod settings;
+mod stripes;
 
 pub use error::Error;
 pub use settings::Settings;
@@ -11,6 +15,7 @@ pub use settings::Settings;
 /// For rustmx's own crates. Nothing here is stable.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::router::{Place, Router};
+    pub use crate::router::{Place, Router, has_network};
     pub use crate::settings::{SETTINGS, Setting, engine_options, priority, verbose};
+    pub use rustmx_rdma::memory_released;
 }

@@ -2,12 +2,13 @@
 
 use rustmx_shm::Shm;
 use rustmx_transport::{
-    Exposure, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink,
-    Transport, Unreachable,
+    Exposure, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError,
+    Sink, Stores, Transport, Unreachable,
 };
 
 use crate::address::{self, Entry};
-use crate::{Error, Settings};
+use crate::rails::Rails;
+use crate::{Error, Settings, ports};
 
 /// Where a process stands in its job.
 #[derive(Clone, Debug)]
@@ -15,11 +16,17 @@ pub struct Place {
     pub name: PeerName,
     pub node: String,
     pub job_size: usize,
+    /// Among the job's ranks on this node.
+    pub local_rank: usize,
+    pub spans_nodes: bool,
+    /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says whether that works.
+    pub watch_memory: Option<extern "C" fn() -> bool>,
 }
 
 impl Place {
+    /// In a job on one node.
     pub fn new(name: PeerName, node: &str, job_size: usize) -> Self {
-        Self { name, node: node.into(), job_size }
+        Self { name, node: node.into(), job_size, local_rank: 0, spans_nodes: false, watch_memory: None }
     }
 }
 
@@ -27,12 +34,24 @@ impl Place {
 enum Lane {
     Loopback,
     Shm,
+    /// The index of an endpoint.
+    Rdma(u8),
 }
 
 pub struct Router {
     lanes: PeerTable<Lane>,
     loopback: Option<Loopback>,
     shm: Option<Shm>,
+    /// Or why there are none.
+    rails: Result<Rails, String>,
+    /// How the last peer's lane was chosen.
+    explanation: String,
+}
+
+/// Whether the settings leave this node a way to reach others.
+pub fn has_network(settings: &Settings) -> bool {
+    // A wrong setting counts, so that opening goes on to report it.
+    ports::usable(settings).map_or(true, |ports| ports.is_ok())
 }
 
 impl Router {
@@ -40,13 +59,71 @@ impl Router {
         let loopback = settings.allows(Loopback::NAME).then(|| Loopback::new(place.name));
         let shm = settings.allows(Shm::NAME).then(|| Shm::open(place.name, &place.node)).transpose();
         let shm = shm.map_err(|error| Error::Unavailable(error.to_string()))?;
-        Ok(Self { lanes: PeerTable::default(), loopback, shm })
+        let rails = open_rails(settings, place)?;
+        if let Err(why) = &rails {
+            if !settings.asks_for_rdma() {
+                tracing::info!("no RDMA: {why}");
+            } else if place.spans_nodes || shm.is_none() {
+                return Err(Error::Unavailable(why.clone()));
+            } else {
+                tracing::warn!("no RDMA, which a job on one node can do without: {why}");
+            }
+        }
+        Ok(Self { lanes: PeerTable::default(), loopback, shm, rails, explanation: String::new() })
     }
+
+    fn choose_lane(
+        &mut self,
+        peer: (PeerId, PeerName),
+        entries: &[Entry],
+        refusals: &mut Vec<String>,
+    ) -> Option<(Lane, Route)> {
+        let mut note = |attempt: Result<(Lane, Route), String>| attempt.map_err(|why| refusals.push(why)).ok();
+        note(attempt(Loopback::NAME, self.loopback.as_mut(), peer, entries).map(|route| (Lane::Loopback, route)))
+            .or_else(|| note(attempt(Shm::NAME, self.shm.as_mut(), peer, entries).map(|route| (Lane::Shm, route))))
+            .or_else(|| {
+                let rails = self.rails.as_mut().map_err(|why| why.clone());
+                let lane = rails.and_then(|rails| rails.connect(peer.0, peer.1, entries));
+                note(lane.map(|(endpoint, route)| (Lane::Rdma(endpoint), route)).map_err(|why| format!("RDMA: {why}")))
+            })
+    }
+
+    #[inline(never)]
+    fn send_to_self(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        self.loopback.as_mut().ok_or(SendError::PeerFailed)?.send_with(to, len, fill)
+    }
+
+    fn rdma_lane(&mut self, peer: PeerId) -> Option<&mut Rails> {
+        self.rails.as_mut().ok().filter(|_| matches!(self.lanes.get(peer), Some(Lane::Rdma(_))))
+    }
+}
+
+fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String>, Error> {
+    let ports = match ports::usable(settings)? {
+        Ok(ports) => ports,
+        Err(why) => return Ok(Err(why)),
+    };
+    match place.watch_memory.map(|watch| watch()) {
+        Some(true) => rustmx_rdma::trust_memory_hooks(),
+        Some(false) => tracing::warn!(
+            "Open MPI's memory hooks do not work here, so registrations cannot be kept: messages under 1 MiB are copied, \
+             and longer ones are registered each time. Check that `ompi_info` lists the memory and patcher components"
+        ),
+        None => {}
+    }
+    let opened = ports::open(ports, settings, place);
+    if !opened.endpoints.is_empty() {
+        return Ok(Ok(Rails::new(place.name, opened.endpoints)));
+    }
+    // A port that is usable but will not open has most likely been given a wrong value.
+    let why = opened.absences.join("; ");
+    if settings.rdma == Default::default() { Ok(Err(why)) } else { Err(Error::Unavailable(why)) }
 }
 
 /// Connects through one transport, if both ends have it.
 fn attempt(
-    (title, transport): (&str, Option<&mut impl Transport>),
+    title: &str,
+    transport: Option<&mut impl Transport>,
     (peer, name): (PeerId, PeerName),
     entries: &[Entry],
 ) -> Result<Route, String> {
@@ -56,50 +133,81 @@ fn attempt(
     transport.connect(peer, name, address).map_err(|reason| format!("{title}: {reason}"))
 }
 
+// A key's first byte names its kind of transport, since shm can reach one way and not the other.
+const SHM_KEY: u8 = 0;
+const RDMA_KEY: u8 = 1;
+
 impl Transport for Router {
     fn address(&self) -> Vec<u8> {
         let loopback = self.loopback.iter().map(|loopback| (Loopback::NAME, loopback.address()));
-        address::encode(loopback.chain(self.shm.iter().map(|shm| (Shm::NAME, shm.address()))))
+        let shm = self.shm.iter().map(|shm| (Shm::NAME, shm.address()));
+        address::encode(loopback.chain(shm).chain(self.rails.iter().flat_map(Rails::addresses)))
     }
 
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
-        let entries = address::decode(address)?;
         let mut refusals = Vec::new();
-        for lane in [Lane::Loopback, Lane::Shm] {
-            let attempt = match lane {
-                Lane::Loopback => attempt((Loopback::NAME, self.loopback.as_mut()), (peer, name), &entries),
-                Lane::Shm => attempt((Shm::NAME, self.shm.as_mut()), (peer, name), &entries),
+        let chosen = self.choose_lane((peer, name), &address::decode(address)?, &mut refusals);
+        let (lane, route) = chosen.ok_or_else(|| Unreachable(refusals.join("; ")))?;
+        self.lanes.insert(peer, lane);
+        if tracing::enabled!(tracing::Level::INFO) {
+            let ports = self.rdma_lane(peer).map(|rails| format!(" on {}", rails.ports_to(peer))).unwrap_or_default();
+            let longer = match route.reads {
+                _ if route.same_process => "one copy".into(),
+                Reads::Never => "pipelined copy".into(),
+                Reads::OnStall => "pipelined copy, or single copy if the sender stalls".into(),
+                Reads::From(least) => format!("pipelined copy, or RDMA read from {least} bytes if contiguous"),
             };
-            match attempt {
-                Ok(route) => {
-                    self.lanes.insert(peer, lane);
-                    return Ok(route);
-                }
-                Err(refusal) => refusals.push(refusal),
-            }
+            let why = if refusals.is_empty() { String::new() } else { format!(" (not {})", refusals.join("; not ")) };
+            self.explanation =
+                format!("{}{ports}: eager up to {} bytes, then {longer}{why}", route.transport, route.eager_limit);
         }
-        Err(Unreachable(refusals.join("; ")))
+        Ok(route)
+    }
+
+    fn explain(&self) -> &str {
+        &self.explanation
     }
 
     #[inline(always)]
     fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
-        match (self.lanes.get(to).copied(), self) {
-            (Some(Lane::Shm), Self { shm: Some(shm), .. }) => shm.send_with(to, len, fill),
-            (Some(Lane::Loopback), Self { loopback: Some(loopback), .. }) => loopback.send_with(to, len, fill),
-            _ => Err(SendError::PeerFailed),
+        match (self.lanes.get(to), &mut self.shm, &mut self.rails) {
+            (Some(Lane::Shm), Some(shm), _) => shm.send_with(to, len, fill),
+            (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => {
+                rails.endpoints[usize::from(endpoint)].rdma.send_with(to, len, fill)
+            }
+            _ => self.send_to_self(to, len, fill),
         }
+    }
+
+    #[inline]
+    fn stores(&mut self, to: PeerId) -> Stores {
+        self.shm.as_mut().map_or(Stores::Cached, |shm| shm.stores(to))
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
         self.loopback.as_mut().map_or(0, |loopback| loopback.poll(sink))
+            + self.rails.as_mut().map_or(0, |rails| rails.poll(sink))
             + self.shm.as_mut().map_or(0, |shm| shm.poll(sink))
     }
 
     #[allow(unsafe_code)]
     unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
         // SAFETY: the caller's promise.
-        unsafe { self.shm.as_mut()?.expose(reader, region) }
+        let (kind, (exposure, mut key)) = unsafe {
+            match self.rdma_lane(reader) {
+                Some(rails) => (RDMA_KEY, rails.expose(reader, region)?),
+                None => (SHM_KEY, self.shm.as_mut()?.expose(reader, region)?),
+            }
+        };
+        key.insert(0, kind);
+        Some((exposure, key))
+    }
+
+    fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
+        if let Some(rails) = self.rdma_lane(reader) {
+            rails.withdraw(reader, exposure);
+        }
     }
 
     #[allow(unsafe_code)]
@@ -112,12 +220,27 @@ impl Transport for Router {
         token: ReadToken,
     ) -> Result<(), ReadFailed> {
         // SAFETY: the caller's promise.
-        unsafe { self.shm.as_mut().ok_or(ReadFailed)?.read(from, key, offset, into, token) }
+        unsafe {
+            match key {
+                [SHM_KEY, key @ ..] => self.shm.as_mut().ok_or(ReadFailed)?.read(from, key, offset, into, token),
+                [RDMA_KEY, key @ ..] => self.rdma_lane(from).ok_or(ReadFailed)?.read(from, key, offset, into, token),
+                _ => Err(ReadFailed),
+            }
+        }
     }
 
     fn check(&mut self, peer: PeerId) {
         if let Some(shm) = &mut self.shm {
             shm.check(peer);
         }
+    }
+
+    fn flush(&mut self) -> bool {
+        let endpoints = self.rails.iter_mut().flat_map(|rails| &mut rails.endpoints);
+        endpoints.map(|endpoint| endpoint.rdma.flush()).filter(|flushed| !flushed).count() == 0
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        self.rails.iter().flat_map(|rails| &rails.endpoints).for_each(|endpoint| endpoint.rdma.counters(report));
     }
 }

@@ -1,12 +1,15 @@
 //! Every setting, defined once. Open MPI's parameters, `rustmx info` and the manual all come from [`SETTINGS`].
 
 use rustmx_engine::Options;
+use rustmx_rdma::Kind;
 use rustmx_shm::Shm;
 use rustmx_transport::Loopback;
 
 use crate::Error;
 
-const TRANSPORTS: [&str; 2] = [Loopback::NAME, Shm::NAME];
+pub fn transport_names() -> Vec<&'static str> {
+    [Loopback::NAME, Shm::NAME].into_iter().chain(Kind::ALL.map(Kind::name)).collect()
+}
 
 /// The settings of the manual, each named without its `mtl_rustmx_` prefix.
 #[derive(Clone, Debug)]
@@ -14,6 +17,9 @@ pub struct Settings {
     priority: u16,
     /// `None` leaves the choice to us.
     pub(crate) transports: Option<Vec<&'static str>>,
+    /// Empty allows all.
+    pub(crate) devices: Vec<String>,
+    pub(crate) rdma: rustmx_rdma::Settings,
     engine: Options,
     verbose: bool,
 }
@@ -36,8 +42,59 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "transports",
         default: "auto",
-        help: "The transports that may be used, as a comma list of self and shm. One left out is never used.",
-        apply: |settings, text| transports(text).map(|value| settings.transports = value),
+        help: "The transports that may be used, as a comma list of self, shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs \
+               and ud_verbs. One left out is never used.",
+        apply: |settings, text| unless_auto(text, transports).map(|value| settings.transports = value),
+    },
+    Setting {
+        name: "devices",
+        default: "auto",
+        help: "The RDMA devices or ports that may be used, as a comma list such as mlx5_0:1,mlx5_1.",
+        apply: |settings, text| {
+            let devices = unless_auto(text, |text| Ok(items(text).map(String::from).collect()))?;
+            settings.devices = devices.unwrap_or_default();
+            Ok(())
+        },
+    },
+    Setting {
+        name: "gid_index",
+        default: "auto",
+        help: "The port's GID to use. By default, the most routable: RoCE v2 before v1, and IPv4 before IPv6.",
+        apply: |settings, text| {
+            unless_auto(text, |text| number(text, 0..=255)).map(|value| settings.rdma.gid_index = value)
+        },
+    },
+    Setting {
+        name: "service_level",
+        default: "auto",
+        help: "InfiniBand's service level, or Ethernet's priority. By default, 0.",
+        apply: |settings, text| {
+            unless_auto(text, |text| number(text, 0..=15)).map(|value| settings.rdma.service_level = value)
+        },
+    },
+    Setting {
+        name: "traffic_class",
+        default: "auto",
+        help: "The traffic class of routed packets. By default, 106 on RoCE v2 and otherwise 0.",
+        apply: |settings, text| {
+            unless_auto(text, |text| number(text, 0..=255)).map(|value| settings.rdma.traffic_class = value)
+        },
+    },
+    Setting {
+        name: "partition_key",
+        default: "auto",
+        help: "The InfiniBand partition, such as 0x8001. By default, the first of which the port is a full member.",
+        apply: |settings, text| {
+            unless_auto(text, |text| number(text, 1..=0xffff)).map(|value| settings.rdma.partition_key = value)
+        },
+    },
+    Setting {
+        name: "verbs_dir",
+        default: "auto",
+        help: "The folder of libibverbs.so.1 and libmlx5.so.1. By default, the system's search path.",
+        apply: |settings, text| {
+            unless_auto(text, |text| Ok(text.into())).map(|value| settings.rdma.library_dir = value)
+        },
     },
     Setting {
         name: "unexpected_limit",
@@ -55,7 +112,14 @@ pub const SETTINGS: &[Setting] = &[
 
 impl Default for Settings {
     fn default() -> Self {
-        let mut settings = Self { priority: 0, transports: None, engine: Options::default(), verbose: false };
+        let mut settings = Self {
+            priority: 0,
+            transports: None,
+            devices: Vec::new(),
+            rdma: Default::default(),
+            engine: Options::default(),
+            verbose: false,
+        };
         for setting in SETTINGS {
             (setting.apply)(&mut settings, setting.default).expect("a default is allowed");
         }
@@ -86,6 +150,12 @@ impl Settings {
         })
     }
 
+    /// Whether the user has named an RDMA transport, device or library.
+    pub(crate) fn asks_for_rdma(&self) -> bool {
+        let allowed = Kind::ALL.iter().any(|kind| self.allows(kind.name()));
+        allowed && (self.transports.is_some() || !self.devices.is_empty() || self.rdma.library_dir.is_some())
+    }
+
     pub(crate) fn allows(&self, transport: &str) -> bool {
         self.transports.as_ref().is_none_or(|listed| listed.contains(&transport))
     }
@@ -107,17 +177,18 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 
-fn transports(text: &str) -> Result<Option<Vec<&'static str>>, String> {
-    if text.eq_ignore_ascii_case("auto") {
-        return Ok(None);
-    }
-    let allowed = || format!("give auto, or a comma list of {}", TRANSPORTS.join(", "));
+fn unless_auto<T>(text: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    (!text.eq_ignore_ascii_case("auto")).then(|| parse(text)).transpose()
+}
+
+fn transports(text: &str) -> Result<Vec<&'static str>, String> {
+    let allowed = || format!("give auto, or a comma list of {}", transport_names().join(", "));
     let known = |item: &str| {
-        let found = TRANSPORTS.into_iter().find(|name| name.eq_ignore_ascii_case(item));
+        let found = transport_names().into_iter().find(|name| name.eq_ignore_ascii_case(item));
         found.ok_or_else(|| format!("there is no transport {item:?}; {}", allowed()))
     };
     let listed = items(text).map(known).collect::<Result<Vec<_>, _>>()?;
-    if listed.is_empty() { Err(allowed()) } else { Ok(Some(listed)) }
+    if listed.is_empty() { Err(allowed()) } else { Ok(listed) }
 }
 
 fn number<N: TryFrom<u64>>(text: &str, range: std::ops::RangeInclusive<u64>) -> Result<N, String> {
@@ -165,7 +236,7 @@ mod tests {
     #[test]
     fn a_wrong_transport_lists_the_valid_ones() {
         let error = with("transports", "self,tcp").unwrap_err();
-        assert!(error.contains("\"tcp\"") && TRANSPORTS.iter().all(|name| error.contains(name)), "{error}");
+        assert!(error.contains("\"tcp\"") && transport_names().iter().all(|name| error.contains(name)), "{error}");
         assert!(with("transports", ",").is_err());
     }
 

@@ -8,38 +8,77 @@ use std::ops::Range;
 pub use std::sync::atomic::AtomicU64;
 
 /// Bytes that one side writes and the other reads, taking turns.
-#[repr(transparent)]
+#[repr(C)]
 pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
 
-// SAFETY: the bytes are reached only through the unsafe methods below, whose callers take turns.
+// SAFETY: the bytes are reached only through an `Area`, whose users take turns.
 unsafe impl<const N: usize> Sync for Bytes<N> {}
 
 impl<const N: usize> Bytes<N> {
-    /// The same bytes without their length, so that one reader serves areas of either size.
     #[inline(always)]
-    pub fn erased(&self) -> Area<'_> {
-        Area(self.0.get().cast(), PhantomData)
-    }
-
-    /// # Safety
-    /// `range` lies inside, and nobody else uses it meanwhile.
-    #[inline(always)]
-    pub unsafe fn write<R>(&self, range: Range<usize>, writer: impl FnOnce(&mut [u8]) -> R) -> R {
-        // SAFETY: the caller's promise.
-        writer(unsafe {
-            std::slice::from_raw_parts_mut(self.0.get().cast::<u8>().add(range.start), range.end - range.start)
-        })
+    pub fn area(&self) -> Area<'_> {
+        Area { start: self.0.get().cast(), len: N as u32, bytes: PhantomData }
     }
 }
 
-pub struct Area<'a>(*const u8, PhantomData<&'a ()>);
+/// `Bytes` of any length.
+#[derive(Clone, Copy)]
+pub struct Area<'a> {
+    start: *mut u8,
+    len: u32,
+    bytes: PhantomData<&'a ()>,
+}
+
+// SAFETY: it is a shared reference to `Bytes`.
+unsafe impl Send for Area<'_> {}
 
 impl Area<'_> {
+    #[inline(always)]
+    pub fn len(self) -> u32 {
+        self.len
+    }
+
     /// # Safety
     /// `range` lies inside, and nobody writes to it meanwhile.
     #[inline(always)]
     pub unsafe fn read<R>(self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the caller's promise.
-        reader(unsafe { std::slice::from_raw_parts(self.0.add(range.start), range.end - range.start) })
+        reader(unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.end - range.start) })
+    }
+
+    /// # Safety
+    /// `range` lies inside, and nobody else uses it meanwhile.
+    #[inline(always)]
+    pub unsafe fn write<R>(self, range: Range<usize>, writer: impl FnOnce(&mut [u8]) -> R) -> R {
+        // SAFETY: the caller's promise.
+        writer(unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.end - range.start) })
+    }
+
+    #[inline(always)]
+    pub fn address(self, offset: usize) -> *const u8 {
+        self.start.wrapping_add(offset)
+    }
+}
+
+/// Starts to take a line from whichever core has it, so that a later store need not wait.
+#[inline(always)]
+pub fn prefetch_to_write<T>(line: *const T) {
+    // SAFETY: a prefetch reads and writes nothing, at any address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_to_read<T>(line: *const T) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
     }
 }

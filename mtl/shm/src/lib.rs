@@ -1,6 +1,7 @@
 //! Internal to rustmx, with no stable interface: the `shm` transport, between processes of one node.
 
 mod cell;
+mod distance;
 mod link;
 mod mailbox;
 mod receiver;
@@ -12,7 +13,7 @@ use std::io;
 
 use rustmx_transport::{
     Exposure, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
-    Transport, Unreachable,
+    Stores, Transport, Unreachable,
 };
 use zerocopy::little_endian::{I32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -185,6 +186,11 @@ impl Transport for Shm {
             Some(ring) => ring.push(len, fill).map_err(|_| SendError::Full),
             None => self.send_to_inbox(to, len, fill),
         }
+    }
+
+    #[inline]
+    fn stores(&mut self, to: PeerId) -> Stores {
+        self.links.get_mut(to).map_or(Stores::Cached, |link| link.stores())
     }
 
     #[inline(always)]

@@ -1,5 +1,8 @@
 //! Sends to one peer, through its inbox or a ring of our own.
 
+use rustmx_transport::Stores;
+
+use crate::distance::Distance;
 use crate::mailbox::{Marker, Producer, Remote};
 use crate::ring::{Full, Kind, Position};
 use crate::single_copy::Process;
@@ -7,9 +10,13 @@ use crate::single_copy::Process;
 /// Frames through the inbox before a sender asks for a ring: more than start-up's collectives send to one peer.
 const BUSY: u32 = 16;
 
+/// Bytes between samples of the distance, which then cost under 1% of the fastest stream.
+const SAMPLE_BYTES: u32 = 256 << 10;
+
 pub struct Link {
     lease: Option<Lease>,
     inbox_frames: u32,
+    distance: Distance,
     pub process: Process,
     pub lifeline: i32,
     mailbox: Remote,
@@ -17,6 +24,8 @@ pub struct Link {
 
 struct Lease {
     producer: Producer,
+    /// The data position of the last sample of the distance.
+    sampled: u32,
     ring: u8,
     /// Where the producer stood at the last review.
     reviewed: Option<Position>,
@@ -24,12 +33,23 @@ struct Lease {
 
 impl Link {
     pub fn new(mailbox: Remote, process: Process, lifeline: i32) -> Self {
-        Self { lease: None, inbox_frames: 0, process, lifeline, mailbox }
+        Self { lease: None, inbox_frames: 0, distance: Distance::default(), process, lifeline, mailbox }
     }
 
     #[inline(always)]
     pub fn ring(&mut self) -> Option<&mut Producer> {
         self.lease.as_mut().map(|lease| &mut lease.producer)
+    }
+
+    #[inline]
+    pub fn stores(&mut self) -> Stores {
+        if let Some(Lease { producer, sampled, .. }) = &mut self.lease
+            && producer.position().data().wrapping_sub(*sampled) >= SAMPLE_BYTES
+        {
+            *sampled = producer.position().data();
+            self.distance.sample(|| producer.refresh_credit());
+        }
+        self.distance.stores()
     }
 
     /// Sends through the inbox, and says whether later frames have a ring.
@@ -38,7 +58,8 @@ impl Link {
         self.inbox_frames += 1;
         if self.inbox_frames == BUSY {
             self.inbox_frames = 0;
-            self.lease = self.mailbox.join().map(|(ring, producer)| Lease { producer, ring, reviewed: None });
+            self.lease =
+                self.mailbox.join().map(|(ring, producer)| Lease { producer, sampled: 0, ring, reviewed: None });
         }
         Ok(self.lease.is_some())
     }

@@ -6,22 +6,27 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::ring::{self, Full, Kind, Padded};
+use crate::cell::Bytes;
+use crate::ring::{self, Full, Kind, Padded, Slots};
 use crate::sysv::Segment;
 
 /// Enough for a window of short messages while the receiver is posting its own.
 const SLOTS: usize = 512;
 /// Eight of the longest frames, so that neither side of a long copy waits for the other.
-const DATA: usize = 256 << 10;
+const DATA: usize = 128 << 10;
+/// The first ring's. By the time its lines come round again they have left the reader's own cache, and the sender need
+/// not win them back: that doubles the speed of a rank whose traffic comes from one peer.
+const FIRST_DATA: usize = 1 << 20;
 /// As many as fit beside the inbox in 2 MiB: one for each face of a three-dimensional halo.
 pub const RINGS: usize = 6;
 
-pub const FRAME_LIMIT: usize = DATA / 8;
+/// A piece of 16 KiB and its header. Longer pieces gain nothing.
+pub const FRAME_LIMIT: usize = DATA / 8 + 64;
 
-type Ring = ring::Ring<SLOTS, DATA>;
+type Ring = ring::Ring<'static, SLOTS>;
 // These borrow from a `Mailbox`, and each struct that holds one holds its mailbox too.
-pub type Producer = ring::Producer<'static, SLOTS, DATA>;
-pub type Consumer = ring::Consumer<'static, SLOTS, DATA>;
+pub type Producer = ring::Producer<'static, SLOTS>;
+pub type Consumer = ring::Consumer<'static, SLOTS>;
 
 #[repr(C)]
 struct Layout {
@@ -29,8 +34,24 @@ struct Layout {
     cookie: Padded,
     /// A bit for each ring that a sender has taken.
     lent: Padded,
-    inbox: Ring,
-    rings: [Ring; RINGS],
+    inbox: Slots<SLOTS>,
+    rings: [Slots<SLOTS>; RINGS],
+    inbox_data: Bytes<DATA>,
+    first_data: Bytes<FIRST_DATA>,
+    other_data: [Bytes<DATA>; RINGS - 1],
+}
+
+impl Layout {
+    #[inline]
+    fn inbox(&'static self) -> Ring {
+        Ring { head: &self.inbox, data: self.inbox_data.area() }
+    }
+
+    fn ring(&'static self, ring: u8) -> Ring {
+        let ring = usize::from(ring);
+        let data = ring.checked_sub(1).map_or(self.first_data.area(), |other| self.other_data[other].area());
+        Ring { head: &self.rings[ring], data }
+    }
 }
 
 pub const SEGMENT_LEN: usize = size_of::<Layout>();
@@ -85,7 +106,7 @@ impl Own {
         let layout = mailbox.layout();
         layout.cookie.0.store(cookie, Relaxed);
         // SAFETY: the ring is new, and only this call makes a consumer of the inbox.
-        Ok((Self(mailbox), unsafe { Consumer::new(&layout.inbox) }))
+        Ok((Self(mailbox), unsafe { Consumer::new(layout.inbox()) }))
     }
 
     pub fn id(&self) -> i32 {
@@ -95,7 +116,7 @@ impl Own {
     /// For a ring that a `Join` names, and that has no consumer yet.
     pub fn consumer(&mut self, ring: u8) -> Consumer {
         // SAFETY: `Receiver` keeps one consumer for each ring, and `reclaim` returned the last one's credit.
-        unsafe { Consumer::new(&self.0.layout().rings[usize::from(ring)]) }
+        unsafe { Consumer::new(self.0.layout().ring(ring)) }
     }
 
     /// Frees a drained ring for another sender.
@@ -123,7 +144,7 @@ impl Remote {
     #[inline]
     pub fn push(&self, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
         // SAFETY: no `Producer` is ever made of an inbox.
-        unsafe { self.mailbox.layout().inbox.push_shared(self.identity, kind, len, fill) }
+        unsafe { self.mailbox.layout().inbox().push_shared(self.identity, kind, len, fill) }
     }
 
     pub fn mark(&self, marker: Marker) -> Result<(), Full> {
@@ -148,6 +169,6 @@ impl Remote {
             return None;
         }
         // SAFETY: its bit makes the ring ours alone, and was cleared only after all credit was returned.
-        Some((ring, unsafe { Producer::new(&layout.rings[usize::from(ring)]) }))
+        Some((ring, unsafe { Producer::new(layout.ring(ring)) }))
     }
 }

@@ -100,7 +100,11 @@ impl Tenant {
         let mut batch = Batch::default();
         while self.consumer.pop(|frame| batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes))).is_some()
             && batch.is_open()
-        {}
+        {
+            if batch.frames > 1 {
+                self.consumer.prefetch();
+            }
+        }
         batch.frames
     }
 }

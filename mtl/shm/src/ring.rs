@@ -7,11 +7,19 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::cell::{AtomicU64, Bytes};
+use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read, prefetch_to_write};
 
 const LINE: u32 = 64;
 /// The longest frame that fits in its slot.
 pub const INLINE: usize = 48;
+/// Slots between the one written and the one fetched for writing: a far line takes as long as this many sends.
+const WRITE_AHEAD: u32 = 8;
+/// The same for a consumer that finds a backlog. It stays short of the slots that the producer has fetched.
+const READ_AHEAD: u32 = 2;
+/// Of a long frame, asked for at once, so that its lines travel together while its header is being matched.
+const PREFETCHED_BYTES: usize = 1024;
+/// Data read between returns of credit, at most.
+const CREDIT_BYTES: u32 = 64 << 10;
 /// Set in a published length: the frame is the transport's own.
 const MARKER: u32 = 1 << 31;
 /// Set in a published length: the slot holds the frame's extent in the data area.
@@ -31,15 +39,21 @@ pub struct Slot {
     pub body: Bytes<INLINE>,
 }
 
-/// `SLOTS` and `DATA` are powers of two, and a frame is at most a quarter of `DATA`.
+/// All of a ring but its data. `SLOTS` is a power of two.
 #[repr(C)]
-pub struct Ring<const SLOTS: usize, const DATA: usize> {
+pub struct Slots<const SLOTS: usize> {
     /// What the consumer has left behind, published in batches.
     pub credit: Padded,
     /// What producers have reserved, in a shared ring.
     pub reserved: Padded,
     pub slots: [Slot; SLOTS],
-    pub data: Bytes<DATA>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ring<'a, const SLOTS: usize> {
+    pub head: &'a Slots<SLOTS>,
+    /// Its length is a power of two, and at least four times the longest frame's.
+    pub data: Area<'a>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +63,11 @@ pub struct Position {
 }
 
 impl Position {
+    #[inline]
+    pub fn data(self) -> u32 {
+        self.data
+    }
+
     #[inline]
     fn from_bits(bits: u64) -> Self {
         Self { slot: bits as u32, data: (bits >> 32) as u32 }
@@ -77,33 +96,41 @@ struct Place {
     end: Position,
 }
 
-impl<const SLOTS: usize, const DATA: usize> Ring<SLOTS, DATA> {
+impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     #[inline(always)]
-    fn slot(&self, position: u32) -> &Slot {
-        &self.slots[position as usize % SLOTS]
+    fn slot(&self, position: u32) -> &'a Slot {
+        // Shuffled, or the processor would prefetch for the consumer the very slots that the producer is about to write.
+        // With an even and an odd factor, this visits every slot once in each lap.
+        &self.head.slots[position.wrapping_mul(position.wrapping_mul(74).wrapping_add(201)) as usize % SLOTS]
     }
 
     #[inline(always)]
-    fn place(head: Position, len: usize) -> Place {
+    fn offset(&self, position: u32) -> usize {
+        (position & (self.data.len() - 1)) as usize
+    }
+
+    #[inline(always)]
+    fn place(&self, head: Position, len: usize) -> Place {
         let slot = head.slot.wrapping_add(1);
         if len <= INLINE {
             return Place { slot: head.slot, data_start: head.data, end: Position { slot, ..head } };
         }
-        assert!(len <= DATA / 4, "a frame of {len} bytes is past the route's limit");
+        assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the route's limit");
         let room = (len as u32).next_multiple_of(LINE);
-        let to_wrap = DATA as u32 - head.data % DATA as u32;
-        let data_start = head.data.wrapping_add(if room > to_wrap { to_wrap } else { 0 });
-        Place { slot: head.slot, data_start, end: Position { slot, data: data_start.wrapping_add(room) } }
+        let to_wrap = self.data.len() - self.offset(head.data) as u32;
+        let data = head.data.wrapping_add(room + if room > to_wrap { to_wrap } else { 0 });
+        // A frame ends on a line, so that the usual payload, a multiple of 64 behind a header, is whole lines.
+        Place { slot: head.slot, data_start: data.wrapping_sub(len as u32), end: Position { slot, data } }
     }
 
     #[inline(always)]
-    fn fits(end: Position, credit: Position) -> bool {
-        end.slot.wrapping_sub(credit.slot) <= SLOTS as u32 && end.data.wrapping_sub(credit.data) <= DATA as u32
+    fn fits(&self, end: Position, credit: Position) -> bool {
+        end.slot.wrapping_sub(credit.slot) <= SLOTS as u32 && end.data.wrapping_sub(credit.data) <= self.data.len()
     }
 
     #[inline]
     fn credit(&self) -> Position {
-        Position::from_bits(self.credit.0.load(Acquire)) // Pairs with `Consumer::return_credit`.
+        Position::from_bits(self.head.credit.0.load(Acquire)) // Pairs with `Consumer::return_credit`.
     }
 
     /// # Safety
@@ -115,12 +142,12 @@ impl<const SLOTS: usize, const DATA: usize> Ring<SLOTS, DATA> {
         // SAFETY: the credit shows that the consumer has left the slot and the data, and `place` keeps both in bounds.
         let written = unsafe {
             if len <= INLINE {
-                slot.body.write(0..len, fill)
+                slot.body.area().write(0..len, fill)
             } else {
-                let start = place.data_start as usize % DATA;
+                let start = self.offset(place.data_start);
                 let written = self.data.write(start..start + len, fill);
                 let extent = u64::from(place.end.data) << 32 | u64::from(place.data_start);
-                slot.body.write(0..8, |body| body.copy_from_slice(&extent.to_ne_bytes()));
+                slot.body.area().write(0..8, |body| body.copy_from_slice(&extent.to_ne_bytes()));
                 flags |= OUTSIDE;
                 written
             }
@@ -141,18 +168,18 @@ impl<const SLOTS: usize, const DATA: usize> Ring<SLOTS, DATA> {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), Full> {
-        let mut head = self.reserved.0.load(Relaxed);
+        let mut head = self.head.reserved.0.load(Relaxed);
         let place = loop {
-            let place = Self::place(Position::from_bits(head), len);
-            if !Self::fits(place.end, self.credit()) {
+            let place = self.place(Position::from_bits(head), len);
+            if !self.fits(place.end, self.credit()) {
                 // A stale head may lie behind the credit, which looks like no room.
-                let fresh = self.reserved.0.load(Relaxed);
+                let fresh = self.head.reserved.0.load(Relaxed);
                 if std::mem::replace(&mut head, fresh) == fresh {
                     return Err(Full);
                 }
                 continue;
             }
-            match self.reserved.0.compare_exchange(head, place.end.bits(), Relaxed, Relaxed) {
+            match self.head.reserved.0.compare_exchange(head, place.end.bits(), Relaxed, Relaxed) {
                 Ok(_) => break place,
                 Err(fresh) => head = fresh,
             }
@@ -167,16 +194,16 @@ impl<const SLOTS: usize, const DATA: usize> Ring<SLOTS, DATA> {
 }
 
 /// The only sender into a ring. It needs no atomic read-modify-write.
-pub struct Producer<'a, const SLOTS: usize, const DATA: usize> {
-    ring: &'a Ring<SLOTS, DATA>,
+pub struct Producer<'a, const SLOTS: usize> {
+    ring: Ring<'a, SLOTS>,
     head: Position,
     credit: Position,
 }
 
-impl<'a, const SLOTS: usize, const DATA: usize> Producer<'a, SLOTS, DATA> {
+impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
     /// # Safety
     /// Nobody else sends into the ring while this lives, and its consumer has returned all credit.
-    pub unsafe fn new(ring: &'a Ring<SLOTS, DATA>) -> Self {
+    pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
         let credit = ring.credit();
         Self { ring, head: credit, credit }
     }
@@ -185,18 +212,26 @@ impl<'a, const SLOTS: usize, const DATA: usize> Producer<'a, SLOTS, DATA> {
         self.head
     }
 
+    /// Loads the credit, and says whether the consumer has returned more.
+    #[inline]
+    pub fn refresh_credit(&mut self) -> bool {
+        let credit = self.ring.credit();
+        std::mem::replace(&mut self.credit, credit) != credit
+    }
+
     #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
-        let place = Ring::<SLOTS, DATA>::place(self.head, len);
-        if !Ring::<SLOTS, DATA>::fits(place.end, self.credit) {
-            self.credit = self.ring.credit();
-            if !Ring::<SLOTS, DATA>::fits(place.end, self.credit) {
+        let place = self.ring.place(self.head, len);
+        if !self.ring.fits(place.end, self.credit) {
+            self.refresh_credit();
+            if !self.ring.fits(place.end, self.credit) {
                 return Err(Full);
             }
         }
         self.head = place.end;
         // SAFETY: we are the only producer, and the place fits the credit.
         unsafe { self.ring.publish(place, Kind::Frame, len, fill) };
+        prefetch_to_write(self.ring.slot(place.slot.wrapping_add(WRITE_AHEAD)));
         Ok(())
     }
 }
@@ -216,16 +251,16 @@ impl Popped<'_> {
     }
 }
 
-pub struct Consumer<'a, const SLOTS: usize, const DATA: usize> {
-    ring: &'a Ring<SLOTS, DATA>,
+pub struct Consumer<'a, const SLOTS: usize> {
+    ring: Ring<'a, SLOTS>,
     tail: Position,
     returned: Position,
 }
 
-impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
+impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
     /// # Safety
     /// Nobody else consumes from the ring while this lives, and the last who did returned all credit.
-    pub unsafe fn new(ring: &'a Ring<SLOTS, DATA>) -> Self {
+    pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
         let tail = ring.credit();
         Self { ring, tail, returned: tail }
     }
@@ -233,6 +268,11 @@ impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.ring.slot(self.tail.slot).stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        prefetch_to_read(self.ring.slot(self.tail.slot.wrapping_add(READ_AHEAD)));
     }
 
     #[inline(always)]
@@ -246,14 +286,16 @@ impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
         let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
         let len = (flagged & !(MARKER | OUTSIDE)) as usize;
         let (area, range) = if flagged & OUTSIDE == 0 {
-            (slot.body.erased(), 0..if len <= INLINE { len } else { 0 })
+            (slot.body.area(), 0..if len <= INLINE { len } else { 0 })
         } else {
             // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
-            let extent =
-                unsafe { slot.body.erased().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
-            let start = extent as u32 as usize % DATA;
+            let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
+            let start = self.ring.offset(extent as u32);
+            for line in (0..(len + 63).min(PREFETCHED_BYTES)).step_by(64) {
+                prefetch_to_read(self.ring.data.address(start + line));
+            }
             self.tail.data = (extent >> 32) as u32;
-            (self.ring.data.erased(), start..if len <= DATA - start { start + len } else { start })
+            (self.ring.data, start..if len <= self.ring.data.len() as usize - start { start + len } else { start })
         };
         // SAFETY: as above, for the data too; and the range was checked against its area.
         let result = unsafe { area.read(range, |bytes| reader(Popped { kind, bytes, slot })) };
@@ -266,7 +308,7 @@ impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
         self.tail.slot = self.tail.slot.wrapping_add(1);
         // Each return takes a line from the producer, so it waits for a batch. The rest of the ring takes any frame.
         if self.tail.slot.wrapping_sub(self.returned.slot) >= (SLOTS as u32).div_ceil(4)
-            || self.tail.data.wrapping_sub(self.returned.data) >= DATA as u32 / 8
+            || self.tail.data.wrapping_sub(self.returned.data) >= CREDIT_BYTES.min(self.ring.data.len() / 8)
         {
             self.return_credit();
         }
@@ -275,7 +317,7 @@ impl<'a, const SLOTS: usize, const DATA: usize> Consumer<'a, SLOTS, DATA> {
     #[inline]
     pub fn return_credit(&mut self) {
         self.returned = self.tail;
-        self.ring.credit.0.store(self.tail.bits(), Release); // Pairs with `Ring::credit`.
+        self.ring.head.credit.0.store(self.tail.bits(), Release); // Pairs with `Ring::credit`.
     }
 
     /// Passes over the next slot if its claimant has died without publishing it.

@@ -28,6 +28,11 @@ pub trait Transport {
     /// read or exposure for that peer. Frames from the peer may arrive without it.
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable>;
 
+    /// What the last `connect` chose and why, for users who ask.
+    fn explain(&self) -> &str {
+        ""
+    }
+
     /// Lends `fill` exactly `max_len` bytes of transport memory, then publishes as many as it says
     /// it wrote. Both lengths are from 1 to [`Route::frame_limit`].
     ///
@@ -35,6 +40,12 @@ pub trait Transport {
     /// `fill` has not run and nothing was sent.
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
+
+    /// How best to fill long frames for this peer just now.
+    #[inline]
+    fn stores(&mut self, _to: PeerId) -> Stores {
+        Stores::Cached
+    }
 
     /// Hands a bounded batch of frames and events to `sink`, and returns zero only if nothing happened.
     fn poll(&mut self, sink: &mut impl Sink) -> usize;
@@ -104,6 +115,13 @@ pub enum Appetite {
     More,
     /// Nobody waits for a further frame, so looking for one would only delay the caller.
     Sated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stores {
+    Cached,
+    /// Past the caches, because the reader's core is further away than memory is.
+    Streaming,
 }
 
 /// How the engine should use the lane to one peer.

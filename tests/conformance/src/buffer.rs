@@ -1,6 +1,7 @@
 //! Buffers that check how the engine uses them.
 
 use rustmx_engine::Buffer;
+use rustmx_transport::Stores;
 
 /// What a receive buffer holds before anything arrives.
 pub const BLANK: u8 = 0xa5;
@@ -52,11 +53,11 @@ unsafe impl Buffer for TestBuffer {
         self.cursor.is_none().then_some(&mut self.bytes)
     }
 
-    fn pack(&mut self, position: usize, out: &mut [u8]) -> usize {
+    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
         let splits = self.cursor.is_some() && position + out.len() < self.bytes.len();
         let len = if splits { out.len() / ELEMENT * ELEMENT } else { out.len() };
         self.advance(position, len);
-        self.bytes.pack(position, &mut out[..len])
+        self.bytes.pack(position, &mut out[..len], stores)
     }
 
     fn unpack(&mut self, position: usize, bytes: &[u8]) {

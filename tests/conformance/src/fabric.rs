@@ -19,7 +19,7 @@ pub trait Fabric {
 pub fn routers(transports: &str, ranks: usize) -> Vec<Router> {
     let mut settings = Settings::default();
     settings.set("transports", transports).unwrap();
-    let place = |rank| Place::new(PeerName(rank as u64), "here", ranks);
+    let place = |rank| Place { local_rank: rank, ..Place::new(PeerName(rank as u64), "here", ranks) };
     (0..ranks).map(|rank| Router::open(&settings, &place(rank)).unwrap()).collect()
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustmx_transport::{
     Exposure, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
-    Transport, Unreachable,
+    Stores, Transport, Unreachable,
 };
 
 pub struct Network {
@@ -120,6 +120,10 @@ impl Transport for End {
         frame.truncate(written);
         network.inject(self.rank, to, frame);
         Ok(())
+    }
+
+    fn stores(&mut self, _: PeerId) -> Stores {
+        if self.network.lock().sometimes(2) { Stores::Streaming } else { Stores::Cached }
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
