@@ -93,7 +93,14 @@ impl Server {
             Ok(0) | Err(Errno::INTR) => return Ok(false),
             result => result?,
         };
-        let mut ready = files.iter().map(|file| !file.revents().is_empty()).collect::<Vec<_>>().into_iter();
+        let events: Vec<_> = files.iter().map(PollFd::revents).collect();
+        // The dead go first, so that a process that saw its peer end cannot then reach it.
+        for (client, _) in self.clients.iter_mut().zip(&events).filter(|(_, events)| events.contains(PollFlags::HUP)) {
+            if let Some(context) = client.context.take() {
+                card.abandon(context);
+            }
+        }
+        let mut ready = events.iter().map(|events| !events.is_empty());
         self.clients.retain_mut(|client| {
             let connected = ready.next() == Some(false) || client.answer(card).is_ok();
             if let (false, Some(context)) = (connected, client.context) {

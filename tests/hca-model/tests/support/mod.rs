@@ -52,10 +52,12 @@ pub fn command(wrapper: &[&str]) -> Command {
 }
 
 fn finish(mut command: Command, options: &str, words: &[&str]) -> Outcome {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let output =
-        command.arg("--counters").arg(file.path()).args(options.split_whitespace()).args(words).output().unwrap();
-    let counters = std::fs::read_to_string(file).unwrap();
+    // Open MPI names its folder after the user, and under `unshare -r` everyone is root.
+    let folder = tempfile::tempdir().unwrap();
+    command.env("TMPDIR", folder.path());
+    let file = folder.path().join("counters");
+    let output = command.arg("--counters").arg(&file).args(options.split_whitespace()).args(words).output().unwrap();
+    let counters = std::fs::read_to_string(file).unwrap_or_default();
     let counters = counters.lines().map(|line| line.split_once(' ').unwrap());
     Outcome {
         status: output.status.code(),
