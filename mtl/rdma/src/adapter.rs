@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 /// The card waits 4.096 µs × 2^18, about a second, for an acknowledgement: long enough for a congested network.
 const ACK_TIMEOUT: u8 = 18;
-/// The most that the field holds. A silent peer therefore fails after eight timeouts.
-const RETRIES: u8 = 7;
+/// A silent peer fails after seven timeouts. The field holds one more, but Soft-RoCE takes that to mean for ever.
+const RETRIES: u8 = 6;
 /// Seven means for ever: a receiver that has no buffer posted is busy, not dead.
 const NOT_READY_RETRIES: u8 = 7;
 /// Code 12 makes such a sender pause for 0.64 ms, in which a polling receiver empties its whole queue.

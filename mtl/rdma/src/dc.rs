@@ -8,7 +8,7 @@ use crate::address::Address;
 use crate::driver::mlx5::Mlx5;
 use crate::driver::{Driver, INLINE_ADDRESSED, Ringer, SendQueue, Signal};
 use crate::reliable::packet::{Header, PacketKind};
-use crate::reliable::{NO_LANE, Path, Queue, Receiving, Reliable, Station, Wiring};
+use crate::reliable::{NO_LANE, NOBODY, Path, Queue, Receiving, Reliable, Station, Wiring};
 use crate::{During, Error};
 use rustmx_transport::{PeerId, Sink};
 use rustmx_verbs_sys::abi::IBV_QPS_RESET;
@@ -25,8 +25,6 @@ const QUOTA: u64 = 32;
 const GRACE: u8 = 4;
 /// 512 KiB: room for every place of every initiator.
 const COMPLETIONS: u32 = 4096;
-
-const NOBODY: PeerId = PeerId(u32::MAX);
 
 #[derive(Clone, Copy, Default)]
 struct Turn {
@@ -101,13 +99,9 @@ impl Dc {
     /// Every request has completed, so the completion queue holds nothing of this initiator's.
     #[cold]
     fn repair(&mut self, station: &mut Station<Self>, lane: usize) {
-        let lane = &mut station.lanes[lane];
-        let pair = lane.queue.pair();
+        let pair = station.lanes[lane].queue.pair();
         match pair.move_to(IBV_QPS_RESET, 0, Default::default()).and_then(|()| station.adapter.start_initiator(pair)) {
-            Ok(()) => {
-                lane.queue.restart();
-                (lane.broken, lane.frames_end) = (false, 0);
-            }
+            Ok(()) => station.restart(lane),
             Err(error) => station.fail_all(self, &Error::from_verb("restart a DC initiator", &error)),
         }
     }
@@ -170,7 +164,7 @@ impl Wiring for Dc {
     fn meet(&mut self, station: &mut Station<Self>, packet: &[u8], sink: &mut dyn Sink) {
         let Some((header, body)) = Header::parse::<Self>(0, packet) else { return };
         let Ok(address) = Address::parse(body) else { return };
-        if header.kind != PacketKind::Hello as u16 || header.sender != address.token.get() {
+        if header.kind() != Some(PacketKind::Hello) || header.sender != address.token.get() {
             return;
         }
         let peer = sink.identify(address.name());

@@ -100,6 +100,26 @@ pub trait SendQueue: Sized + Send {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), Fault>;
 
+    /// Whether [`send_short`](Self::send_short) may take `max_len` bytes now. That needs no other check for room.
+    fn takes_short(&self, _to: Option<&Self::Path>, _max_len: usize) -> bool {
+        false
+    }
+
+    /// [`send_inline`](Self::send_inline) in the fewest instructions. It gives a completion only if told to, and cannot fail.
+    fn send_short(
+        &mut self,
+        _to: Option<&Self::Path>,
+        _max_len: usize,
+        _signal: Signal,
+        _fill: impl FnOnce(&mut [u8]) -> usize,
+    ) {
+        unreachable!("this queue takes no short sends");
+    }
+
+    /// With short sends in use, this follows every other post. It books the places posted and, given their `signal`, a run of places for
+    /// short sends. Returns how many more places are booked now; they stay so until they complete.
+    fn book(&mut self, run: Option<Signal>) -> Position;
+
     /// Sends whatever `from`, which is not empty, holds when the card gets to it.
     fn send(&mut self, to: Option<&Self::Path>, from: Segment, signal: Signal) -> Result<(), Fault>;
 
@@ -125,6 +145,15 @@ pub trait SendQueue: Sized + Send {
     fn restart(&mut self);
 }
 
+/// Fills a send with `bytes`.
+#[inline(always)]
+pub fn copy_of(bytes: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
+    move |space| {
+        space.copy_from_slice(bytes);
+        bytes.len()
+    }
+}
+
 /// How far a send queue has got.
 #[derive(Clone, Copy, Debug)]
 pub struct Cursors {
@@ -134,13 +163,15 @@ pub struct Cursors {
     pub tail: Position,
     /// Just past the last request that asked for a completion.
     pub signalled: Position,
+    /// Just past the places that are booked.
+    pub booked: Position,
     /// The most places that may be outstanding before a post.
     limit: Position,
 }
 
 impl Cursors {
     fn new(limit: Position) -> Self {
-        Self { head: 0, tail: 0, signalled: 0, limit }
+        Self { head: 0, tail: 0, signalled: 0, booked: 0, limit }
     }
 
     #[inline]
@@ -157,6 +188,15 @@ impl Cursors {
     #[inline]
     pub fn awaits(&self, end: Position) -> bool {
         self.is_outstanding(end.wrapping_sub(1))
+    }
+
+    /// Books what is outstanding, and as many as there is room for of the `run` places after it.
+    #[inline]
+    fn book(&mut self, run: Position) -> Position {
+        let wanted = self.outstanding().max(self.outstanding().saturating_add(run).min(self.limit));
+        let more = wanted.saturating_sub(self.booked.wrapping_sub(self.tail));
+        self.booked = self.booked.wrapping_add(more);
+        more
     }
 
     /// Takes `places`, and says whether that request asks for a completion: one does after each `gap` places.

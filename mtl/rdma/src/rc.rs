@@ -6,7 +6,7 @@ use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Signal};
-use crate::reliable::{NO_LANE, Path, Receiving, Reliable, Station, Wiring};
+use crate::reliable::{NO_LANE, NOBODY, Path, Receiving, Reliable, Station, Wiring};
 use crate::ticker::{Ticker, lock};
 use connector::{Connector, News};
 use rustmx_transport::{PeerId, Sink};
@@ -144,7 +144,7 @@ impl<D: Driver> Wiring for Rc<D> {
         self.ticker.stop();
         for (_, news) in lock(&self.connector).take_news() {
             if let News::Receiving(queue) = news {
-                station.add_lane(queue, PeerId(u32::MAX), true);
+                station.add_lane(queue, NOBODY, true);
             }
         }
     }

@@ -83,7 +83,7 @@ impl Transport for Rdma {
         dispatch!(self, transport => transport.connect(peer, name, address))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_with(
         &mut self,
         to: PeerId,
@@ -93,7 +93,7 @@ impl Transport for Rdma {
         dispatch!(self, transport => transport.send_with(to, max_len, fill))
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
         dispatch!(self, transport => transport.poll(sink))
     }

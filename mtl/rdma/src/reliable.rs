@@ -9,7 +9,7 @@ pub mod packet;
 mod reads;
 mod station;
 
-pub use station::{Link, NO_LANE, Receiving, Station};
+pub use station::{Link, NO_LANE, NOBODY, Receiving, Station};
 
 use crate::Error;
 use crate::adapter::Adapter;
@@ -19,8 +19,8 @@ use crate::registration::hooks_are_trusted;
 use completions::Completions;
 use packet::PacketKind;
 use rustmx_transport::{
-    Exposure, PeerId, PeerName, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink, Transport,
-    Unreachable,
+    Appetite, Exposure, PeerId, PeerName, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
+    Transport, Unreachable,
 };
 use station::{FRAME_LIMIT, Work};
 use std::time::{Duration, Instant};
@@ -103,13 +103,13 @@ impl<W: Wiring> Reliable<W> {
         &self.station.adapter.address
     }
 
-    /// Takes a frame that is too long to inline, or any frame when something is short.
+    /// Takes any frame that is not short, and now and then one that is.
     #[inline(never)]
     fn send_slowly(
         &mut self,
         to: PeerId,
         max_len: usize,
-        fill: impl FnOnce(&mut [u8]) -> usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
         let station = &mut self.station;
         let max_len = packet::header_len::<W>() + max_len;
@@ -133,22 +133,29 @@ impl<W: Wiring> Reliable<W> {
                 }
                 posted
             }
+            None if station.spare_places > 0 => lane.queue.send_inline(path, max_len, W::SIGNAL, write),
             None => lane.queue.send_inline(path, max_len, Signal::Always, write),
         };
         lane.frames_end = lane.queue.cursors().head;
-        station.account(&mut self.wiring, index, start, posted);
+        station.account(&mut self.wiring, index, posted);
         Ok(())
     }
 
+    /// Returns `None` if there was no completion.
     #[inline(never)]
-    fn poll_busily(&mut self, sink: &mut impl Sink) -> usize {
-        let mut completions = Completions { wiring: &mut self.wiring, station: &mut self.station, sink, sated: false };
-        let mut events = 0;
-        while self.inbox.take(&mut completions) {
-            events += 1;
-            if completions.sated || events == POLL_BATCH {
-                break;
-            }
+    fn take_one(&mut self, sink: &mut impl Sink) -> Option<Appetite> {
+        let (wiring, station) = (&mut self.wiring, &mut self.station);
+        let mut completions = Completions { wiring, station, sink, appetite: Appetite::More };
+        self.inbox.take(&mut completions).then_some(completions.appetite)
+    }
+
+    /// Goes on with a poll after the `first` attempt to take a completion.
+    #[inline(never)]
+    fn poll_on(&mut self, sink: &mut impl Sink, first: Option<Appetite>) -> usize {
+        let (mut taken, mut events) = (first, usize::from(first.is_some()));
+        while taken == Some(Appetite::More) && events < POLL_BATCH && self.inbox.may_have_news() {
+            taken = self.take_one(sink);
+            events += usize::from(taken.is_some());
         }
         // What these completions have made urgent, such as a finished read, does not wait for another poll.
         if self.station.countdown <= 1 {
@@ -188,33 +195,39 @@ impl<W: Wiring> Transport for Reliable<W> {
     ) -> Result<(), SendError> {
         let station = &mut self.station;
         let packet_len = packet::header_len::<W>() + max_len;
-        if packet_len <= W::INLINE
+        if max_len <= FRAME_LIMIT
             && let Some(link) = station.links.get_mut(to)
             && let Some(lane) = station.lanes.get_mut(link.lane as usize)
             && link.credits > 0
-            && lane.queue.has_room()
-            && station.spare_places > 0
+            && lane.queue.takes_short(W::path(&link.target), packet_len)
             && self.wiring.admit(link.lane)
         {
             link.credits -= 1;
             let header = link.header(PacketKind::Frame, &station.adapter);
-            let write = |packet: &mut [u8]| header.write::<W>(packet, fill);
-            let start = lane.queue.cursors().head;
-            let posted = lane.queue.send_inline(W::path(&link.target), packet_len, W::SIGNAL, write);
+            lane.queue.send_short(
+                W::path(&link.target),
+                packet_len,
+                W::SIGNAL,
+                #[inline(always)]
+                move |packet| header.write::<W>(packet, fill),
+            );
             lane.frames_end = lane.queue.cursors().head;
-            station.spare_places -= i32::from(lane.frames_end.wrapping_sub(start));
-            if let Err(fault) = posted {
-                station.fail(&mut self.wiring, to, &fault);
-            }
             return Ok(());
         }
-        self.send_slowly(to, max_len, fill)
+        let mut fill = Some(fill);
+        self.send_slowly(to, max_len, &mut |space| fill.take().map_or(0, |fill| fill(space)))
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
         self.station.countdown -= 1;
-        if self.station.countdown != 0 && !self.inbox.may_have_news() { 0 } else { self.poll_busily(sink) }
+        if self.station.countdown != 0 && !self.inbox.may_have_news() {
+            return 0;
+        }
+        match self.take_one(sink) {
+            Some(Appetite::Sated) if self.station.countdown > 1 => 1,
+            first => self.poll_on(sink, first),
+        }
     }
 
     #[allow(unsafe_code)]

@@ -150,7 +150,7 @@ impl<D: Driver> Transport for Ud<D> {
         Ok(Route { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false })
     }
 
-    #[inline]
+    #[inline(never)]
     fn send_with(
         &mut self,
         to: PeerId,

@@ -5,7 +5,7 @@
 
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal};
+use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal, copy_of};
 use crate::reliable::Receiving;
 use crate::ticker::{LONGEST_WAIT, PATIENCE, TICK};
 use crate::{During, Error, datagram};
@@ -166,10 +166,7 @@ impl<D: Driver> Desk<D> {
         };
         let queue = handshake.pair.as_ref().map_or(0, |pair| pair.number()).into();
         let offer = Offer { to: token.into(), from: self.adapter.address, queue, flags };
-        let fill = |space: &mut [u8]| {
-            space.copy_from_slice(offer.as_bytes());
-            space.len()
-        };
+        let fill = copy_of(offer.as_bytes());
         let posted = self.queue.send_inline(Some(&handshake.path), size_of::<Offer>(), Signal::Seldom, fill);
         self.fault = self.fault.or(posted.err());
     }

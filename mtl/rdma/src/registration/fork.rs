@@ -14,7 +14,7 @@ static IN_USE: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 pub fn enter(pages: &Range<usize>) {
     static INSTALLED: Once = Once::new();
     // SAFETY: the handlers may run on any thread, and the C library removes them if this code is unloaded.
-    INSTALLED.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), None) });
+    INSTALLED.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
     lock(&IN_USE).push(pages.clone());
 }
 
@@ -36,6 +36,13 @@ extern "C" fn before_fork() {
 extern "C" fn in_parent() {
     lock(&IN_USE).iter().for_each(show_to_children);
     memory_released(0, usize::MAX);
+}
+
+/// The parent's transfers are none of the child's, which may fork in its turn.
+extern "C" fn in_child() {
+    if let Ok(mut in_use) = IN_USE.try_lock() {
+        in_use.clear();
+    }
 }
 
 fn advise(pages: &Range<usize>, advice: i32) {

@@ -39,13 +39,6 @@ impl<W: Wiring> Station<W> {
         events
     }
 
-    /// No frame of ours has taken the credits along, so they need a packet of their own.
-    #[inline(never)]
-    pub(super) fn owe(&mut self, peer: PeerId) {
-        self.creditors.push(peer);
-        self.hurry();
-    }
-
     fn return_credits(&mut self, wiring: &mut W) {
         let mut creditors = take(&mut self.creditors);
         creditors.retain(|&peer| {

@@ -1,6 +1,6 @@
 //! What RC and DC do with each completion.
 
-use super::packet::{Header, PacketKind};
+use super::packet::{Header, PacketKind, header_len};
 use super::station::{WINDOW, Work};
 use super::{Station, Wiring};
 use crate::driver::{Fault, Handler, Position, SendQueue};
@@ -10,91 +10,115 @@ pub struct Completions<'a, W: Wiring, S> {
     pub wiring: &'a mut W,
     pub station: &'a mut Station<W>,
     pub sink: &'a mut S,
-    pub sated: bool,
-}
-
-impl<W: Wiring, S: Sink> Completions<'_, W, S> {
-    #[inline(never)]
-    fn identify(&mut self, sender: u64, packet: &[u8]) -> Option<PeerId> {
-        let peer = self.station.senders.get(&sender).copied().or_else(|| {
-            self.wiring.meet(self.station, packet, self.sink);
-            self.station.senders.get(&sender).copied()
-        });
-        self.station.dropped_packets += u64::from(peer.is_none());
-        self.station.last_sender = peer.map(|peer| (sender, peer));
-        peer
-    }
-
-    /// Fails the peer that is connected to `queue`. Many send to a DC target, so nobody is blamed for that.
-    #[cold]
-    fn blame(&mut self, queue: u32, cause: &dyn std::fmt::Display) {
-        self.station.dropped_packets += 1;
-        if let Some(lane) = self.wiring.lane_of(self.station, queue) {
-            self.station.fail(self.wiring, self.station.lanes[lane as usize].owner, cause);
-        }
-    }
+    pub appetite: Appetite,
 }
 
 const MALFORMED: &str = "it sent a malformed packet";
 
+impl<W: Wiring> Station<W> {
+    /// Takes any packet, and returns the sender if it is a sound frame.
+    #[inline(never)]
+    fn receive_slowly(&mut self, wiring: &mut W, queue: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
+        let Some((header, body)) = Header::parse::<W>(queue, packet) else {
+            self.blame(wiring, queue, &MALFORMED);
+            return None;
+        };
+        let peer = self.senders.get(&header.sender).copied().or_else(|| {
+            wiring.meet(self, packet, sink);
+            self.senders.get(&header.sender).copied()
+        });
+        let Some((peer, link)) =
+            peer.and_then(|peer| Some((peer, self.links.get_mut(peer).filter(|link| !link.failed)?)))
+        else {
+            self.dropped_packets += 1;
+            return None;
+        };
+        self.last_sender = (header.sender, peer);
+        link.credits = link.credits.saturating_add(header.control as u16);
+        match header.kind().filter(|_| link.credits <= WINDOW) {
+            Some(PacketKind::Frame) if !body.is_empty() => {
+                link.owed = link.owed.wrapping_add(1);
+                if link.owed == WINDOW / 2 {
+                    // No frame of ours has taken the credits along, so they need a packet of their own.
+                    self.creditors.push(peer);
+                    self.hurry();
+                }
+                return Some(peer);
+            }
+            Some(PacketKind::Grant | PacketKind::Hello) => {}
+            _ => self.fail(wiring, peer, &MALFORMED),
+        }
+        None
+    }
+
+    /// Fails the peer that is connected to `queue`. Many send to a DC target, so nobody is blamed for that.
+    #[cold]
+    fn blame(&mut self, wiring: &mut W, queue: u32, cause: &dyn std::fmt::Display) {
+        self.dropped_packets += 1;
+        if let Some(lane) = wiring.lane_of(self, queue) {
+            self.fail(wiring, self.lanes[lane as usize].owner, cause);
+        }
+    }
+}
+
 impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
     #[inline(always)]
     fn received(&mut self, queue: u32, packet: &[u8]) {
-        let Some((header, body)) = Header::parse::<W>(queue, packet) else { return self.blame(queue, &MALFORMED) };
-        let peer = match self.station.last_sender {
-            Some((sender, peer)) if sender == header.sender => peer,
-            _ => match self.identify(header.sender, packet) {
-                Some(peer) => peer,
-                None => return,
-            },
-        };
-        let Some(link) = self.station.links.get_mut(peer).filter(|link| !link.failed) else { return };
-        let credits = u32::from(link.credits) + u32::from(header.credits);
-        link.credits = credits as u16;
-        if credits <= WINDOW.into() && header.kind == PacketKind::Frame as u16 && !body.is_empty() {
-            link.owed = link.owed.wrapping_add(1);
-            if link.owed == WINDOW / 2 {
-                self.station.owe(peer);
-            }
-            self.sated = self.sink.frame(peer, body) == Appetite::Sated;
-        } else if credits > WINDOW.into()
-            || ![PacketKind::Grant as u16, PacketKind::Hello as u16].contains(&header.kind)
+        let (sender, peer) = self.station.last_sender;
+        // A frame from the same peer as the last, which needs nothing but counting.
+        let peer = if packet.len() > header_len::<W>()
+            && let Some((header, _)) = Header::parse::<W>(queue, packet)
+            && header.sender == sender
+            && let Some(link) = self.station.links.get_mut(peer)
+            && let credits = u64::from(link.credits) + u64::from(header.control)
+            && credits <= WINDOW.into()
+            && link.owed != WINDOW / 2 - 1
         {
-            self.station.fail(self.wiring, peer, &MALFORMED);
-        }
+            (link.credits, link.owed) = (credits as u16, link.owed.wrapping_add(1));
+            peer
+        } else {
+            let Some(peer) = self.station.receive_slowly(self.wiring, queue, packet, self.sink) else { return };
+            peer
+        };
+        self.appetite = self.sink.frame(peer, packet.get(header_len::<W>()..).unwrap_or_default());
     }
 
     fn receive_failed(&mut self, queue: u32, fault: Fault) {
         match fault {
             Fault::Aborted => {}
             Fault::Refused(_) => self.station.fail_all(self.wiring, &fault),
-            _ => self.blame(queue, &fault),
+            _ => self.station.blame(self.wiring, queue, &fault),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn sent(&mut self, queue: u32, position: Position, result: Result<(), Fault>) {
-        let Some(index) = self.wiring.lane_of(self.station, queue) else { return };
-        let lane = &mut self.station.lanes[index as usize];
-        let tail = lane.queue.cursors().tail;
-        lane.queue.complete(position);
-        self.station.spare_places += i32::from(lane.queue.cursors().tail.wrapping_sub(tail));
-        let (drained, holds) = (lane.is_idle(), !lane.held.is_empty());
-        if let Err(fault) = result {
-            lane.broken = true;
-            let owner = lane.owner;
-            self.station.fail(self.wiring, owner, &fault);
-        }
-        if holds {
-            self.station.release_completed(index as usize, result.is_ok());
-        }
-        if drained {
-            self.wiring.lane_drained(self.station, index);
-        }
+        self.station.request_completed(self.wiring, queue, position, result);
     }
 }
 
 impl<W: Wiring> Station<W> {
+    #[inline(never)]
+    fn request_completed(&mut self, wiring: &mut W, queue: u32, position: Position, result: Result<(), Fault>) {
+        let Some(index) = wiring.lane_of(self, queue) else { return };
+        let lane = &mut self.lanes[index as usize];
+        let tail = lane.queue.cursors().tail;
+        lane.queue.complete(position);
+        self.spare_places += i32::from(lane.queue.cursors().tail.wrapping_sub(tail));
+        let (drained, holds) = (lane.is_idle(), !lane.held.is_empty());
+        if let Err(fault) = result {
+            lane.broken = true;
+            let owner = lane.owner;
+            self.fail(wiring, owner, &fault);
+        }
+        if holds {
+            self.release_completed(index as usize, result.is_ok());
+        }
+        if drained {
+            wiring.lane_drained(self, index);
+        }
+    }
+
     /// Frees what the lane's completed requests held.
     #[inline(never)]
     pub(super) fn release_completed(&mut self, lane: usize, succeeded: bool) {

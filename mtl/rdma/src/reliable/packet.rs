@@ -22,20 +22,27 @@ pub const fn header_len<W: Wiring>() -> usize {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// Credits returned to the receiver.
-    pub credits: u16,
-    /// A [`PacketKind`], unless the packet is malformed.
-    pub kind: u16,
+    /// The credits returned, and above them the kind. For a frame it is just the credits.
+    pub control: u32,
     /// The sender's token or, if packets do not bear that, the number of the queue pair that received it.
     pub sender: u64,
 }
 
 impl Header {
+    #[inline(always)]
+    pub fn new(kind: PacketKind, credits: u16, sender: u64) -> Self {
+        Self { control: (kind as u32) << u16::BITS | u32::from(credits), sender }
+    }
+
+    pub fn kind(self) -> Option<PacketKind> {
+        [PacketKind::Frame, PacketKind::Grant, PacketKind::Hello].get((self.control >> u16::BITS) as usize).copied()
+    }
+
     /// Writes the header and has `fill` write the body. Returns the packet's length.
     #[inline(always)]
     pub fn write<W: Wiring>(self, packet: &mut [u8], fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
         let (header, body) = packet.split_at_mut(header_len::<W>());
-        header[..CONTROL].copy_from_slice(&(u32::from(self.kind) << 16 | u32::from(self.credits)).to_le_bytes());
+        header[..CONTROL].copy_from_slice(&self.control.to_le_bytes());
         if W::NAMES_SENDER {
             header[CONTROL..].copy_from_slice(&self.sender.to_le_bytes());
         }
@@ -50,8 +57,7 @@ impl Header {
             true => rest.split_first_chunk().map(|(token, body)| (u64::from_le_bytes(*token), body))?,
             false => (queue.into(), rest),
         };
-        let control = u32::from_le_bytes(*control);
-        Some((Self { credits: control as u16, kind: (control >> 16) as u16, sender }, body))
+        Some((Self { control: u32::from_le_bytes(*control), sender }, body))
     }
 }
 
@@ -67,10 +73,7 @@ mod tests {
             return assert!(bytes.len() < header_len::<W>());
         };
         let mut again = vec![0; bytes.len()];
-        header.write::<W>(&mut again, |space| {
-            space.copy_from_slice(body);
-            body.len()
-        });
+        header.write::<W>(&mut again, crate::driver::copy_of(body));
         assert_eq!(again, bytes);
     }
 

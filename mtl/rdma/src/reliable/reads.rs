@@ -108,7 +108,7 @@ impl<W: Wiring> Station<W> {
                 read.holds += 1;
                 self.lanes[lane].hold(start, Work::Read(index));
             }
-            self.account(wiring, lane, start, posted);
+            self.account(wiring, lane, posted);
         }
         self.piece_completed(index, true);
     }

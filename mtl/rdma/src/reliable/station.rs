@@ -6,7 +6,7 @@ use super::{CHORE_PERIOD, Queue, Wiring};
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::buffers::Pool;
-use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal};
+use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal, copy_of};
 use crate::registration::Cache;
 use crate::{During, Error};
 use hashbrown::HashMap;
@@ -37,6 +37,9 @@ pub const WINDOW: u16 = 128;
 const PLACES_PER_POST: i32 = 5;
 
 pub const NO_LANE: u32 = u32::MAX;
+/// Owns a lane that no link has.
+pub const NOBODY: PeerId = PeerId(u32::MAX);
+const NO_SENDER: (u64, PeerId) = (u64::MAX, NOBODY);
 
 pub struct Link<T> {
     /// The lane that it may post on, or [`NO_LANE`].
@@ -59,7 +62,7 @@ impl<T> Link<T> {
     /// The header of the next packet, which takes along the credits that are owed.
     #[inline(always)]
     pub fn header(&mut self, kind: PacketKind, adapter: &Adapter) -> Header {
-        Header { credits: std::mem::take(&mut self.owed), kind: kind as u16, sender: adapter.address.token.get() }
+        Header::new(kind, std::mem::take(&mut self.owed), adapter.address.token.get())
     }
 }
 
@@ -139,7 +142,8 @@ pub struct Station<W: Wiring> {
     pub lanes: Vec<Lane<Queue<W>>>,
     /// By [`Header::sender`].
     pub senders: HashMap<u64, PeerId>,
-    pub(super) last_sender: Option<(u64, PeerId)>,
+    /// Saves a look-up. It is never a peer that has failed.
+    pub(super) last_sender: (u64, PeerId),
     /// Any request may fail and so complete, which must not overrun the completion queue. This is what is left of
     /// the first half of its room. In the second half every send asks for a completion, so that room comes back.
     pub(super) spare_places: i32,
@@ -165,7 +169,7 @@ impl<W: Wiring> Station<W> {
             links: PeerTable::default(),
             lanes: Vec::new(),
             senders: HashMap::new(),
-            last_sender: None,
+            last_sender: NO_SENDER,
             spare_places: receiving.places / 2,
             reserve_places: receiving.places / 2,
             pool: Pool::new(&adapter.context, SEND_BUFFERS, SLOT_LEN)?,
@@ -256,9 +260,11 @@ impl<W: Wiring> Station<W> {
         self.spare_places + self.reserve_places >= PLACES_PER_POST
     }
 
-    /// Books what was posted on `lane` since `start`.
-    pub(super) fn account(&mut self, wiring: &mut W, lane: usize, start: Position, posted: Result<(), Fault>) {
-        self.spare_places -= i32::from(self.lanes[lane].queue.cursors().head.wrapping_sub(start));
+    /// Follows each post on `lane` but a short one.
+    #[inline]
+    pub(super) fn account(&mut self, wiring: &mut W, lane: usize, posted: Result<(), Fault>) {
+        let run = (self.spare_places > 0).then_some(W::SIGNAL);
+        self.spare_places -= i32::from(self.lanes[lane].queue.book(run));
         if let Err(fault) = posted {
             self.fail(wiring, self.lanes[lane].owner, &fault);
         }
@@ -267,25 +273,29 @@ impl<W: Wiring> Station<W> {
     pub(super) fn confirm(&mut self, lane: usize) {
         if self.has_places() {
             let queue = &mut self.lanes[lane].queue;
-            let start = queue.cursors().head;
             queue.confirm();
-            self.spare_places -= i32::from(queue.cursors().head.wrapping_sub(start));
+            self.spare_places -= i32::from(queue.book(None));
         }
+    }
+
+    /// The lane is idle, and its queue pair has been through the reset state.
+    pub fn restart(&mut self, lane: usize) {
+        let lane = &mut self.lanes[lane];
+        self.spare_places += i32::from(lane.queue.cursors().booked.wrapping_sub(lane.queue.cursors().tail));
+        lane.queue.restart();
+        (lane.broken, lane.frames_end) = (false, 0);
     }
 
     /// Sends a packet that needs no credit to the owner of `lane`, which has room.
     pub fn send_control(&mut self, wiring: &mut W, lane: usize, kind: PacketKind, body: &[u8]) {
         let Lane { queue, owner, .. } = &mut self.lanes[lane];
         let Some(link) = self.links.get_mut(*owner) else { return };
-        let (header, start) = (link.header(kind, &self.adapter), queue.cursors().head);
-        let fill = |space: &mut [u8]| {
-            space.copy_from_slice(body);
-            body.len()
-        };
+        let header = link.header(kind, &self.adapter);
+        let fill = copy_of(body);
         let len = packet::header_len::<W>() + body.len();
         let posted =
             queue.send_inline(W::path(&link.target), len, Signal::Always, |packet| header.write::<W>(packet, fill));
-        self.account(wiring, lane, start, posted);
+        self.account(wiring, lane, posted);
     }
 
     /// Only the first cause for a peer is reported.
@@ -296,6 +306,7 @@ impl<W: Wiring> Station<W> {
             Some(link) => (link.failed, link.lane) = (true, NO_LANE),
             None => {}
         }
+        self.last_sender = NO_SENDER;
         wiring.abandon(self, peer);
         self.unreported.push((peer, self.adapter.cause(&cause.to_string())));
         self.hurry();

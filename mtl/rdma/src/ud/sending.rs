@@ -3,6 +3,7 @@
 use super::channel::{FIRST_WAIT, SMALLEST_WINDOW};
 use super::packet::{ACK_NOW, HEADER_LEN, HELLO, MORE};
 use super::protocol::{Flight, Index, Protocol, Wire};
+use crate::driver::copy_of;
 use crate::ticker::{LONGEST_WAIT, PATIENCE, TICK};
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, SendError};
 use zerocopy::IntoBytes;
@@ -58,10 +59,7 @@ impl<W: Wire> Protocol<W> {
     }
 
     fn send_bytes(&mut self, index: Index, flags: u32, body: &[u8]) {
-        self.send_packet(index, flags, body.len(), |space| {
-            space.copy_from_slice(body);
-            body.len()
-        });
+        self.send_packet(index, flags, body.len(), copy_of(body));
     }
 
     #[inline(always)]

@@ -5,8 +5,11 @@ use super::protocol::Wire;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::buffers::Pool;
-use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, mlx5::Mlx5};
+use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, copy_of, mlx5::Mlx5};
 use crate::{Error, datagram};
+
+/// The longest short send. Copying this fixed length takes a few moves, where the true one would take a call.
+const SHORT: usize = 60;
 
 pub struct Card<D: Driver> {
     queue: D::Queue,
@@ -41,6 +44,24 @@ impl<D: Driver> Card<D> {
         self.pool.free.extend(cooled);
     }
 
+    /// Takes whatever the short path does not.
+    #[inline(never)]
+    fn send_slowly(&mut self, to: &D::Path, buffer: u16, len: usize, resent: bool) {
+        if !self.has_room() {
+            return;
+        }
+        let signal = if resent { Signal::Always } else { Signal::Seldom };
+        let posted = match len <= INLINE_ADDRESSED {
+            true => self.queue.send_inline(Some(to), len, signal, copy_of(self.pool.buffers.bytes(buffer.into(), len))),
+            false => self.queue.send(Some(to), self.pool.buffers.segment(buffer.into(), len), signal),
+        };
+        self.queue.book(Some(Signal::Seldom));
+        self.note(posted);
+        if resent {
+            self.resent_until[usize::from(buffer)] = self.queue.cursors().head;
+        }
+    }
+
     /// The inbox and the wire share the queue pair, so it must let go of their buffers before either is dropped.
     pub fn stop(&mut self) {
         self.queue.stop();
@@ -50,14 +71,6 @@ impl<D: Driver> Card<D> {
     pub fn is_sending(&self) -> bool {
         self.fault.is_none() && self.queue.cursors().awaits(self.queue.cursors().signalled)
     }
-}
-
-#[inline(always)]
-fn send_copy<Q: SendQueue>(queue: &mut Q, to: &Q::Path, packet: &[u8], signal: Signal) -> Result<(), Fault> {
-    queue.send_inline(Some(to), packet.len(), signal, |space| {
-        space.copy_from_slice(packet);
-        packet.len()
-    })
 }
 
 impl<D: Driver> Wire for Card<D> {
@@ -102,22 +115,20 @@ impl<D: Driver> Wire for Card<D> {
 
     #[inline(always)]
     fn send(&mut self, to: &D::Path, buffer: u16, len: usize, resent: bool) {
-        if !self.has_room() {
-            return;
+        if resent || len > SHORT || !self.queue.takes_short(Some(to), SHORT) {
+            return self.send_slowly(to, buffer, len, resent);
         }
-        let signal = if resent { Signal::Always } else { Signal::Seldom };
-        let posted = match len <= INLINE_ADDRESSED {
-            true => send_copy(&mut self.queue, to, self.pool.buffers.bytes(buffer.into(), len), signal),
-            false => self.queue.send(Some(to), self.pool.buffers.segment(buffer.into(), len), signal),
-        };
-        self.note(posted);
-        if resent {
-            self.resent_until[usize::from(buffer)] = self.queue.cursors().head;
-        }
+        let packet = self.pool.buffers.bytes(buffer.into(), SHORT);
+        self.queue.send_short(Some(to), SHORT, Signal::Seldom, |space| {
+            space.copy_from_slice(packet);
+            len
+        });
     }
 
     fn send_bare(&mut self, to: &D::Path, packet: &[u8], last: bool) {
-        let posted = send_copy(&mut self.queue, to, packet, if last { Signal::Always } else { Signal::Seldom });
+        let signal = if last { Signal::Always } else { Signal::Seldom };
+        let posted = self.queue.send_inline(Some(to), packet.len(), signal, copy_of(packet));
+        self.queue.book(Some(Signal::Seldom));
         self.note(posted);
     }
 }

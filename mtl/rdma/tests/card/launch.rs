@@ -20,12 +20,9 @@ pub fn run(path: &str, option_lists: &[&str], body: fn()) {
     let (_, name) = path.split_once("::").unwrap();
     assert!(!is_real() || name.starts_with("anywhere::"), "{name} needs the model; select `anywhere::`");
     for options in &option_lists[..if is_real() { 1 } else { option_lists.len() }] {
-        let mut command = Command::new("timeout");
-        command.arg("200");
-        if !is_real() {
-            let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/hca-model/run");
-            command.arg(env::var_os("RUSTMX_TEST_MODEL").unwrap_or(model.into())).args(options.split(' '));
-        }
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/hca-model/run");
+        let mut command = Command::new(if is_real() { "env" } else { model });
+        command.args(options.split(' ').filter(|_| !is_real())).args(["timeout", "200"]);
         command.arg(env::current_exe().unwrap()).args(["--exact", name, "--nocapture"]).env(INSIDE, "1");
         let output = command.output().unwrap();
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));

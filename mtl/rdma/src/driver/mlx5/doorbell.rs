@@ -39,28 +39,35 @@ impl Doorbell {
     /// Announces a request of `blocks`, after its doorbell record has been written.
     ///
     /// # Safety
-    /// A queue pair that uses the register must be alive, and `block` must give each block of its request.
+    /// A queue pair that uses the register must be alive. Its request must lie `start` bytes into
+    /// `ring`, which is `mask + 1` bytes long.
     #[inline(always)]
-    pub unsafe fn ring(&self, blocks: usize, block: impl Fn(usize) -> *const u8) {
-        const WORDS: usize = MLX5_SEND_WQE_BB / size_of::<Word>();
+    pub unsafe fn ring(&self, ring: *const u8, mask: usize, start: usize, blocks: usize) {
         let next = self.next.load(Relaxed);
-        let register = std::ptr::with_exposed_provenance_mut::<Word>(next);
+        let register = std::ptr::with_exposed_provenance_mut::<u8>(next);
         barrier::around_register();
         // SAFETY: the half holds `self.blocks` blocks, and both it and the ring are aligned to a block.
         unsafe {
-            let copy = |index| {
-                for word in 0..WORDS {
-                    register.add(index * WORDS + word).write_volatile(block(index).cast::<Word>().add(word).read());
-                }
-            };
             if blocks <= self.blocks {
-                copy(0);
-                (1..blocks).for_each(copy);
+                copy_block(ring.add(start), register);
+                for offset in (1..blocks).map(|block| block * MLX5_SEND_WQE_BB) {
+                    copy_block(ring.add((start + offset) & mask), register.add(offset));
+                }
             } else {
-                register.cast::<u64>().write_volatile(block(0).cast::<u64>().read());
+                register.cast::<u64>().write_volatile(ring.add(start).cast::<u64>().read());
             }
         }
         barrier::around_register();
         self.next.store(next ^ self.half, Relaxed);
+    }
+}
+
+/// # Safety
+/// Each must point at a whole, aligned block.
+#[inline(always)]
+unsafe fn copy_block(from: *const u8, to: *mut u8) {
+    for word in 0..MLX5_SEND_WQE_BB / size_of::<Word>() {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<Word>().add(word).write_volatile(from.cast::<Word>().add(word).read()) }
     }
 }

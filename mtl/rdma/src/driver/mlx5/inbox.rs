@@ -25,6 +25,11 @@ unsafe impl Send for NextEntry {}
 
 impl NextEntry {
     #[inline(always)]
+    fn is_written(&self, last_byte: u8) -> bool {
+        (last_byte ^ self.owner) & MLX5_CQE_OWNER_MASK == 0
+    }
+
+    #[inline(always)]
     fn last_byte(&self) -> u8 {
         // SAFETY: the entry lies in the queue. The card writes this byte last.
         unsafe { (&raw const (*self.entry).op_own).read_volatile() }
@@ -34,7 +39,7 @@ impl NextEntry {
 impl Watch for NextEntry {
     #[inline(always)]
     fn may_have_news(&self) -> bool {
-        (self.last_byte() ^ self.owner) & MLX5_CQE_OWNER_MASK == 0
+        self.is_written(self.last_byte())
     }
 }
 
@@ -130,7 +135,8 @@ impl<R: Ring> Inbox for Mlx5Inbox<R> {
 
     #[inline(always)]
     fn take(&mut self, handler: &mut impl Handler) -> bool {
-        if !self.may_have_news() {
+        let last_byte = self.next.last_byte();
+        if !self.next.is_written(last_byte) {
             return false;
         }
         barrier::after_owner();
@@ -138,18 +144,22 @@ impl<R: Ring> Inbox for Mlx5Inbox<R> {
         // SAFETY: the entry is ours until `advance`.
         let entry = unsafe { &*start };
         let (queue, counter) = (u32::from_be(entry.sop_drop_qpn) & LOW_24, u16::from_be(entry.wqe_counter));
-        match entry.op_own >> 4 {
+        match last_byte >> 4 {
             MLX5_CQE_RESP_SEND => {
                 let (slot, len) = (self.ring.slot(counter), u32::from_be(entry.byte_cnt) as usize);
-                let packet = if entry.op_own & (MLX5_INLINE_SCATTER_32 | MLX5_INLINE_SCATTER_64) == 0 {
-                    self.buffers.bytes(slot, len)
-                } else {
-                    let half = if entry.op_own & MLX5_INLINE_SCATTER_32 == 0 { start.wrapping_sub(1) } else { start };
-                    // SAFETY: the card put these bytes in the entry or, only if it is a wide one, in its first half.
-                    unsafe { std::slice::from_raw_parts(half.cast(), len) }
+                // SAFETY: the card has put the bytes where it says. Only a wide entry has a first half.
+                let packet = unsafe {
+                    if last_byte & MLX5_INLINE_SCATTER_32 != 0 {
+                        std::slice::from_raw_parts(start.cast(), len)
+                    } else if last_byte & MLX5_INLINE_SCATTER_64 != 0 {
+                        std::slice::from_raw_parts(start.sub(1).cast(), len)
+                    } else {
+                        self.buffers.bytes(slot, len)
+                    }
                 };
-                handler.received(queue, packet);
+                // The card learns of this only in `advance`, and doing it now leaves less to keep across the call.
                 self.ring.recycle(slot);
+                handler.received(queue, packet);
             }
             MLX5_CQE_REQ => handler.sent(queue, counter, Ok(())),
             _ => self.take_failure(handler),

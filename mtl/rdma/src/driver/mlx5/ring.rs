@@ -29,7 +29,7 @@ struct LinkedSlot {
 pub struct Linked {
     slots: *mut LinkedSlot,
     mask: usize,
-    tail: usize,
+    tail: *mut LinkedSlot,
     posted: u16,
     record: *mut u32,
     _queue: Arc<SharedReceiveQueue>,
@@ -51,7 +51,9 @@ impl Linked {
             // SAFETY: libmlx5 has linked the slots from head to tail, and none is posted yet.
             unsafe { (*slots.add(slot)).buffer = pointer_to(buffers.segment(slot, len)) };
         }
-        let ring = Self { slots, mask: tail, tail, posted: tail as u16, record: view.dbrec, _queue: queue.clone() };
+        let (mask, posted) = (tail, tail as u16);
+        let ring =
+            Self { slots, mask, tail: slots.wrapping_add(tail), posted, record: view.dbrec, _queue: queue.clone() };
         ring.publish();
         Ok((ring, buffers))
     }
@@ -66,8 +68,8 @@ impl Ring for Linked {
     #[inline(always)]
     fn recycle(&mut self, slot: usize) {
         // SAFETY: the tail is a slot of the queue, and the card does not own it.
-        unsafe { (*self.slots.add(self.tail)).link.next_wqe_index = (slot as u16).to_be() };
-        self.tail = slot;
+        unsafe { (*self.tail).link.next_wqe_index = (slot as u16).to_be() };
+        self.tail = self.slots.wrapping_add(slot);
         self.posted = self.posted.wrapping_add(1);
     }
 

@@ -58,23 +58,30 @@ impl Mlx5Queue {
     /// Adds the control segment to a request of `len` bytes, and gives it to the card.
     #[inline(always)]
     fn post(&mut self, opcode: u8, len: usize, signal: Signal) {
-        let position = self.cursors.head;
-        let blocks = len.div_ceil(BLOCK);
+        let (position, blocks) = (self.cursors.head, len.div_ceil(BLOCK));
         let signalled = self.cursors.advance(blocks as Position, signal, SIGNAL_GAP);
+        self.announce(position, blocks, opcode, len, signalled);
+    }
+
+    #[inline(always)]
+    #[expect(clippy::manual_div_ceil, reason = "`div_ceil` guards against overflow, at twice the instructions")]
+    fn announce(&self, position: Position, blocks: usize, opcode: u8, len: usize, signalled: bool) {
         let control = mlx5_wqe_ctrl_seg {
             opmod_idx_opcode: (u32::from(position) << 8 | u32::from(opcode)).to_be(),
-            qpn_ds: self.number | (len.div_ceil(UNIT) as u32).to_be(),
+            qpn_ds: self.number | u32::from(((len + UNIT - 1) / UNIT) as u8).to_be(),
             fm_ce_se: if signalled { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 },
             ..Default::default()
         };
         let (ring, mask, start) = (self.ring, self.mask, self.place(position, 0));
-        // SAFETY: the ring, the record and the register live as long as the pair, and the request is whole.
+
+        let head = position.wrapping_add(blocks as Position);
+        // SAFETY: the segment has no padding, and as two words takes fewer stores. The ring, the record
+        // and the register live as long as the pair, and the request is whole.
         unsafe {
-            ring.add(start).cast::<mlx5_wqe_ctrl_seg>().write(control);
+            ring.add(start).cast::<[u64; 2]>().write(std::mem::transmute::<mlx5_wqe_ctrl_seg, [u64; 2]>(control));
             barrier::before_record();
-            self.record.write_volatile(u32::from(self.cursors.head).to_be());
-            self.doorbell
-                .ring(blocks, |index| ring.add(if index == 0 { start } else { (start + index * BLOCK) & mask }));
+            self.record.write_volatile(u32::from(head).to_be());
+            self.doorbell.ring(ring, mask, start, blocks);
         }
     }
 
@@ -87,6 +94,23 @@ impl Mlx5Queue {
             self.ring.copy_from_nonoverlapping(after.as_ptr(), after.len());
         }
     }
+}
+
+/// A short send has its bytes in one block, which is the first unless a path fills that.
+#[inline(always)]
+fn short_blocks(to: Option<&mlx5_wqe_av>) -> usize {
+    1 + usize::from(to.is_some())
+}
+
+/// Where a request's inline bytes start.
+#[inline(always)]
+fn inline_offset(to: Option<&mlx5_wqe_av>) -> usize {
+    UNIT + to.map_or(0, size_of_val) + size_of::<mlx5_wqe_inl_data_seg>()
+}
+
+#[inline(always)]
+fn inline_header(len: usize) -> mlx5_wqe_inl_data_seg {
+    mlx5_wqe_inl_data_seg { byte_count: (len as u32 | MLX5_INLINE_SEG).to_be() }
 }
 
 #[inline(always)]
@@ -136,8 +160,7 @@ impl SendQueue for Mlx5Queue {
     ) -> Result<(), Fault> {
         assert!(max_len <= if to.is_some() { INLINE_ADDRESSED } else { INLINE_CONNECTED });
         let offset = self.write_path(to);
-        let header = self.place(self.cursors.head, offset);
-        let start = header + size_of::<mlx5_wqe_inl_data_seg>();
+        let start = self.place(self.cursors.head, offset) + size_of::<mlx5_wqe_inl_data_seg>();
         let fits = start + max_len - 1 <= self.mask;
         let bytes = if fits { self.ring.wrapping_add(start) } else { self.spill.as_mut_ptr() };
         // SAFETY: either holds `max_len` initialised bytes, and `has_room` shows that the card has left those of the ring.
@@ -146,11 +169,57 @@ impl SendQueue for Mlx5Queue {
         if !fits {
             self.unspill(start, len);
         }
-        let segment = mlx5_wqe_inl_data_seg { byte_count: (len as u32 | MLX5_INLINE_SEG).to_be() };
-        // SAFETY: as in `write`.
-        unsafe { self.ring.add(header).cast::<mlx5_wqe_inl_data_seg>().write(segment) };
-        self.post(MLX5_OPCODE_SEND, offset + size_of_val(&segment) + len, signal);
+        self.write(offset, inline_header(len));
+        self.post(MLX5_OPCODE_SEND, inline_offset(to) + len, signal);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn takes_short(&self, to: Option<&mlx5_wqe_av>, max_len: usize) -> bool {
+        let blocks = short_blocks(to);
+        max_len <= blocks * BLOCK - inline_offset(to)
+            && usize::from(self.cursors.booked.wrapping_sub(self.cursors.head)) >= blocks
+    }
+
+    #[inline(always)]
+    fn send_short(
+        &mut self,
+        to: Option<&mlx5_wqe_av>,
+        max_len: usize,
+        signal: Signal,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) {
+        let (position, blocks) = (self.cursors.head, short_blocks(to));
+        assert!(max_len <= blocks * BLOCK - inline_offset(to));
+        debug_assert!(self.takes_short(to, max_len));
+        let (first, last) = (self.place(position, 0), self.place(position, (blocks - 1) * BLOCK));
+        // SAFETY: the card has left the blocks that are booked. The path ends the first, and the bytes lie within the last.
+        let len = unsafe {
+            let bytes = self.ring.add(last + inline_offset(to) % BLOCK);
+            if let Some(path) = to {
+                self.ring.add(first + UNIT).cast::<mlx5_wqe_av>().write(*path);
+            }
+            let len = fill(std::slice::from_raw_parts_mut(bytes, max_len));
+            assert!(len <= max_len);
+            bytes.cast::<mlx5_wqe_inl_data_seg>().sub(1).write(inline_header(len));
+            len
+        };
+        self.cursors.head = position.wrapping_add(blocks as Position);
+        if signal == Signal::Always {
+            self.cursors.signalled = self.cursors.head;
+        }
+        self.announce(position, blocks, MLX5_OPCODE_SEND, inline_offset(to) + len, signal == Signal::Always);
+    }
+
+    #[inline]
+    fn book(&mut self, run: Option<Signal>) -> Position {
+        let unsignalled = self.cursors.head.wrapping_sub(self.cursors.signalled);
+        self.cursors.book(match run {
+            None => 0,
+            Some(Signal::Always) => Position::MAX,
+            // It ends before the send that is due to ask for a completion.
+            Some(Signal::Seldom) => (SIGNAL_GAP - 1).saturating_sub(unsignalled),
+        })
     }
 
     #[inline]

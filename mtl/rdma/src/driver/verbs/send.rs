@@ -107,6 +107,11 @@ impl SendQueue for VerbsQueue {
         unsafe { self.post(request, to, into, Signal::Always) }
     }
 
+    #[inline]
+    fn book(&mut self, _run: Option<Signal>) -> Position {
+        self.cursors.book(0)
+    }
+
     /// Every send on a connection has asked for its own completion.
     fn confirm(&mut self) {}
 

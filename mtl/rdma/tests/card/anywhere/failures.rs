@@ -15,6 +15,22 @@ const DIES_OWING_CREDITS: usize = 4;
 const LIVES: usize = 5;
 
 card_tests! {
+    #[on(IB)]
+    fn a_peer_that_comes_back_with_a_new_transport_fails() {
+        for kind in kinds() {
+            let (mut job, mut later) = (Job::new(kind, 2), Job::new(kind, 2));
+            job.exchange(1, |_| 8);
+            job.ranks[1] = later.ranks.remove(1);
+            job.until(|job| {
+                let _ = job.try_send(1, 0, 8);
+                !job.ranks[0].engine.failures.is_empty()
+            });
+            let failures = &job.ranks[0].engine.failures;
+            assert!(matches!(&failures[..], [(1, cause)] if cause.ends_with("opened another")), "{failures:?}");
+            assert_eq!(job.ranks[0].engine.received[1], 1);
+        }
+    }
+
     // All transports wait out their real time limits together.
     #[on(IB)]
     fn the_dead_fail_with_a_cause_while_the_busy_and_the_living_go_on() {

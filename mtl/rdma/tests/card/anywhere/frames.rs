@@ -2,7 +2,7 @@
 
 use crate::job::{Job, kinds};
 use crate::launch::{IB, ROCE};
-use rustmx_rdma::Kind;
+use rustmx_rdma::{Kind, Settings, ports};
 
 /// Every length around the limits of completions, inline sends and blocks, and then a spread of longer ones.
 pub fn every_length(number: usize) -> usize {
@@ -23,6 +23,14 @@ card_tests! {
         for verbs in [Kind::RcVerbs, Kind::UdVerbs] {
             let first = *kinds.iter().find(|kind| kind.service() == verbs.service()).unwrap();
             Job::of(&[(first, 0), (verbs, 0)]).exchange(400, every_length);
+        }
+    }
+
+    #[on("--device roce --device roce")]
+    fn the_first_and_the_last_port_talk_to_each_other() {
+        let last = ports(&Settings::default()).unwrap().len() - 1;
+        for kind in kinds() {
+            Job::of(&[(kind, 0), (kind, last)]).exchange(100, |number| every_length(number * 7));
         }
     }
 

@@ -12,10 +12,9 @@ fn growth<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
     std::array::from_fn(|index| card_counter(names[index]) - before[index])
 }
 
-fn ping_pong(job: &mut Job, messages: u64) {
+fn ping_pong(job: &mut Job, messages: u64, len: fn(usize) -> usize) {
     for turn in 0..messages as usize {
-        // Frames that ask for more room than they use are inline too.
-        job.try_send(turn % 2, 1 - turn % 2, 20).expect("a short message never waits");
+        job.try_send(turn % 2, 1 - turn % 2, len(turn)).expect("a short message never waits");
         while !job.has_delivered(turn % 2, 1 - turn % 2) {
             control("step");
             job.poll();
@@ -59,7 +58,7 @@ card_tests! {
         job.exchange(1, |_| 20);
         control("pause");
         let names = ["rc_requests", "doorbells", "blueflame_checked", "scattered_to_cqe", "completions"];
-        let [requests, doorbells, blueflame, scattered, completions] = growth(names, || ping_pong(&mut job, MESSAGES));
+        let [requests, doorbells, blueflame, scattered, completions] = growth(names, || ping_pong(&mut job, MESSAGES, |_| 20));
         assert_eq!([requests, doorbells, blueflame, scattered], [MESSAGES; 4]);
         assert!((1..=MESSAGES / 32).contains(&(completions - MESSAGES)), "{completions}");
     }
@@ -68,7 +67,18 @@ card_tests! {
     fn a_short_dc_message_arrives_inside_its_completion() {
         let mut job = Job::new(Kind::DcMlx5, 2);
         job.exchange(1, |_| 20);
-        assert_eq!(growth(["dc_requests", "scattered_to_cqe"], || ping_pong(&mut job, 300)), [300; 2]);
+        assert_eq!(growth(["dc_requests", "scattered_to_cqe"], || ping_pong(&mut job, 300, |_| 20)), [300; 2]);
+    }
+
+    // The model compares a BlueFlame write with the ring only if it comes alone.
+    #[on("--device ib --lag-rate 0")]
+    fn blueflame_writes_of_every_length_match_the_ring_across_its_end() {
+        for kind in [Kind::RcMlx5, Kind::DcMlx5, Kind::UdMlx5] {
+            let mut job = Job::new(kind, 2);
+            job.exchange(1, |_| 20);
+            let [compared] = growth(["blueflame_checked"], || ping_pong(&mut job, 1500, |turn| 1 + turn * 7 % 251));
+            assert!(compared > 1000, "{compared}");
+        }
     }
 
     #[on("--device ib --lag-rate 0")]

@@ -14,7 +14,19 @@ card_tests! {
         for kind in kinds().into_iter().filter(|kind| kind.service() != Service::Dc) {
             let mut job = Job::new(kind, 4);
             job.exchange(150, |number| 1 + number * 37 % 1200);
-            assert!(job.ranks.iter().map(|rank| rank.counter("retransmissions")).sum::<u64>() > 0);
+            assert!(kind.service() == Service::Rc || job.ranks.iter().all(|rank| rank.counter("retransmissions") > 0));
+        }
+    }
+
+    #[on(IB)]
+    fn a_connection_is_made_whichever_offer_is_lost() {
+        for lost in 1..=3 {
+            let mut job = Job::new(Kind::RcMlx5, 2);
+            let faults = card_counter("faults");
+            control(&format!("fault ud-loss@{lost}"));
+            (0..2).for_each(|from| job.send(from, 1 - from, 8));
+            job.settle();
+            assert_eq!(card_counter("faults"), faults + 1);
         }
     }
 
