@@ -3,11 +3,10 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 RUSTMX_COMPONENT_DIR := $(TARGET)/component
 COMPONENT := mca_mtl_rustmx.so
-COMPONENT_HOME := $(DESTDIR)$(if $(PREFIX),$(PREFIX)/lib/openmpi,$(HOME)/.openmpi/components)
 RDMA := rc_mlx5 dc_mlx5 ud_mlx5 rc_verbs ud_verbs
 export MPICC CARGO RUSTMX_COMPONENT_DIR
 
-.PHONY: component demo test lint bench install uninstall
+.PHONY: component demo test lint bench
 .NOTPARALLEL:
 
 component:
@@ -21,7 +20,7 @@ setup-%:
 demo: setup-demo component
 	@benches/mpi/demo
 
-test: setup-test component
+test: setup-tests component
 	$(CARGO) test --workspace --quiet
 
 lint: setup-lint
@@ -30,8 +29,4 @@ lint: setup-lint
 bench: setup-bench component
 	benches/mpi/race $(RACE)
 
-install: component
-	install -D -m 644 "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)" "$(COMPONENT_HOME)/$(COMPONENT)"
-
-uninstall:
-	rm -f "$(COMPONENT_HOME)/$(COMPONENT)"
+include mk/*.mk

@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# What the everyday targets need. See scripts/setup.
+
+build() {
+    need gcc has cc
+    need libc6-dev has_header stdio.h
+    # Another Open MPI is the user's to provide.
+    if [ "${MPICC:-mpicc}" = mpicc ]; then
+        need openmpi-bin has mpirun
+        need libopenmpi-dev sh -c 'echo "#include <mpi.h>" | mpicc -E -x c -'
+    fi
+}
+
+demo() {
+    build
+    need python3 has python3
+    need iproute2 has ip
+    # Open MPI 4.1's mpirun will not start without an ssh command, even on one node.
+    need openssh-client has ssh
+}
+
+tests() {
+    demo
+    need g++ has c++
+    need pkg-config has pkg-config
+    need libclang-dev has_library 'libclang-[0-9]'
+    need libibverbs-dev has_header infiniband/mlx5dv.h
+    need ibverbs-providers has_library libmlx5
+    need ibverbs-utils has ibv_rc_pingpong
+    need perftest has ib_send_bw
+    need ucx-utils has ucx_info
+    need valgrind has valgrind
+}
+
+lint() {
+    tests
+    need shellcheck has shellcheck
+    need python3-venv has_python ensurepip
+}
+
+bench() {
+    demo
+    need python3-matplotlib has_python matplotlib
+    need valgrind has valgrind
+}
+
+lab() {
+    tests
+    need qemu-system-x86 has qemu-system-x86_64
+    need busybox-static sh -c 'test -x /bin/busybox && ! ldd /bin/busybox'
+    need cpio has cpio
+    need kmod has depmod
+    need xz-utils has xz
+}
