@@ -105,7 +105,7 @@ pub trait SendQueue: Sized + Send {
         false
     }
 
-    /// [`send_inline`](Self::send_inline) in the fewest instructions. It gives a completion only if told to, and cannot fail.
+    /// An inline send in the fewest instructions. It gives a completion only if told to, and cannot fail.
     fn send_short(
         &mut self,
         _to: Option<&Self::Path>,
@@ -116,8 +116,8 @@ pub trait SendQueue: Sized + Send {
         unreachable!("this queue takes no short sends");
     }
 
-    /// With short sends in use, this follows every other post. It books the places posted and, given their `signal`, a run of places for
-    /// short sends. Returns how many more places are booked now; they stay so until they complete.
+    /// With short sends in use, this follows every other post. It books the places posted and, given
+    /// their signal, a `run` of places for short sends. Returns how many more places are booked now.
     fn book(&mut self, run: Option<Signal>) -> Position;
 
     /// Sends whatever `from`, which is not empty, holds when the card gets to it.

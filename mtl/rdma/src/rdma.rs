@@ -58,7 +58,7 @@ impl Rdma {
         }
     }
 
-    /// What [`Transport::connect`] would say of the address, without preparing anything. Both ends get the same verdict.
+    /// What [`Transport::connect`] would say of the address, without preparing anything. Both ends agree on it.
     pub fn reaches(&self, address: &[u8]) -> Result<(), Error> {
         self.local().reaches(&Address::parse(address)?)
     }

@@ -7,7 +7,10 @@
 /// Declares C structs. `..` marks one of which only the start is declared, `as` gives a field's
 /// path in C where that differs, and a name with a leading `_` stands for bytes that we never touch.
 macro_rules! c_structs {
-    ($($(#[$doc:meta])* struct $name:ident { $($field:ident $(as $path:literal)?: $type:ty,)* $(.. $rest:ident)? })*) => {
+    ($(
+        $(#[$doc:meta])*
+        struct $name:ident { $($field:ident $(as $path:literal)?: $type:ty,)* $(.. $rest:ident)? }
+    )*) => {
         $(
             $(#[$doc])*
             #[repr(C)]
@@ -32,7 +35,7 @@ macro_rules! c_structs {
                 let relation = if stringify!($($rest)?).is_empty() { "==" } else { ">=" };
                 claims.push(format!("sizeof({name}) {relation} {}", size_of::<$name>()));
                 $(
-                    let path = [$($path,)? stringify!($field)][0].trim_start_matches("r#");
+                    let path = [$($path,)? stringify!($field)][0];
                     if !path.starts_with('_') {
                         claims.push(format!("offsetof({name}, {path}) == {}", std::mem::offset_of!($name, $field)));
                         claims.push(format!("sizeof((({name} *)0)->{path}) == {}", size_of::<$type>()));

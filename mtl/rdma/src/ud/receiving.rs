@@ -120,7 +120,7 @@ impl<W: Wire> Protocol<W> {
         }
         if flags & BARE_ACK != 0 {
             let Ok(arrived) = body.try_into().map(u128::from_le_bytes) else { return self.fail(index, MALFORMED) };
-            // Only this answer stands in for progress: a path that passes short packets and loses long ones is dead too.
+            // No other answer stands in for progress: a path that loses only long packets is dead too.
             if flags & BUSY != 0 {
                 channel.silence = 0;
             }

@@ -6,7 +6,7 @@ use rustmx_verbs_sys::abi::MLX5_SEND_WQE_BB;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-/// The widest store that needs no optional instruction. `memcpy` may store twice or out of order, which the card forbids.
+/// The widest store that every processor has. `memcpy` may store twice or out of order, which the card forbids.
 #[cfg(target_arch = "x86_64")]
 type Word = std::arch::x86_64::__m128i;
 #[cfg(not(target_arch = "x86_64"))]

@@ -163,7 +163,7 @@ impl SendQueue for Mlx5Queue {
         let start = self.place(self.cursors.head, offset) + size_of::<mlx5_wqe_inl_data_seg>();
         let fits = start + max_len - 1 <= self.mask;
         let bytes = if fits { self.ring.wrapping_add(start) } else { self.spill.as_mut_ptr() };
-        // SAFETY: either holds `max_len` initialised bytes, and `has_room` shows that the card has left those of the ring.
+        // SAFETY: either holds `max_len` initialised bytes, and by `has_room` the card has left those of the ring.
         let len = fill(unsafe { std::slice::from_raw_parts_mut(bytes, max_len) });
         assert!(len <= max_len);
         if !fits {
@@ -193,7 +193,7 @@ impl SendQueue for Mlx5Queue {
         assert!(max_len <= blocks * BLOCK - inline_offset(to));
         debug_assert!(self.takes_short(to, max_len));
         let (first, last) = (self.place(position, 0), self.place(position, (blocks - 1) * BLOCK));
-        // SAFETY: the card has left the blocks that are booked. The path ends the first, and the bytes lie within the last.
+        // SAFETY: the card has left booked blocks. The path ends the first, and the bytes lie within the last.
         let len = unsafe {
             let bytes = self.ring.add(last + inline_offset(to) % BLOCK);
             if let Some(path) = to {

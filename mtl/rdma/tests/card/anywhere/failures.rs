@@ -79,7 +79,8 @@ card_tests! {
             let failures = job.ranks[0].engine.failures.clone();
             assert_eq!(failures.iter().map(|(peer, _)| *peer).collect::<Vec<_>>(), [2, 3, 4], "{failures:?}");
             for (dead, cause) in failures {
-                assert!(cause.starts_with(&format!("{} on {}: it does not answer", kind.name(), port(0).name())), "{cause}");
+                let expected = format!("{} on {}: it does not answer", kind.name(), port(0).name());
+                assert!(cause.starts_with(&expected), "{cause}");
                 assert_eq!(job.try_send(0, dead, 8), Err(SendError::PeerFailed));
             }
             let reads: Vec<_> = job.ranks[0].engine.reads.iter().map(|(_, result)| *result).collect();

@@ -64,7 +64,7 @@ card_tests! {
                 let mut job = Job::new(kind, 3);
                 job.exchange(round * 10, every_length);
                 for pair in 0..9 {
-                    while job.try_send(pair / 3, pair % 3, [8, 5000][pair % 2]).is_ok() && job.ranks[pair / 3].sent[pair % 3] < 300 {}
+                    (0..200).for_each(|_| _ = job.try_send(pair / 3, pair % 3, [8, 5000][pair % 2]));
                 }
                 job.ranks[round].rdma = None;
                 job.poll();

@@ -67,7 +67,8 @@ card_tests! {
     fn a_short_dc_message_arrives_inside_its_completion() {
         let mut job = Job::new(Kind::DcMlx5, 2);
         job.exchange(1, |_| 20);
-        assert_eq!(growth(["dc_requests", "scattered_to_cqe"], || ping_pong(&mut job, 300, |_| 20)), [300; 2]);
+        let counts = growth(["dc_requests", "scattered_to_cqe"], || ping_pong(&mut job, 300, |_| 20));
+        assert_eq!(counts, [300; 2]);
     }
 
     // The model compares a BlueFlame write with the ring only if it comes alone.

@@ -115,7 +115,8 @@ card_tests! {
             job.until(|job| job.ranks[1].engine.reads.len() == 400 && !job.ranks[1].engine.failures.is_empty());
             let engine = &job.ranks[1].engine;
             assert!(engine.reads.iter().all(|(_, result)| result.is_err()));
-            assert!(matches!(&engine.failures[..], [(0, cause)] if cause.contains("mlx5_1:1") && cause.ends_with("this port is down")));
+            let [(0, cause)] = &engine.failures[..] else { panic!("{:?}", engine.failures) };
+            assert!(cause.contains("mlx5_1:1") && cause.ends_with("this port is down"), "{cause}");
             assert_eq!(job.start_read(1, 0, &key, 0, target.region()), Err(ReadFailed));
             control("port-up mlx5_1");
         }

@@ -17,8 +17,8 @@ card_tests! {
     #[on("--device ib --device roce,no-dc --device ib,down")]
     fn every_port_is_listed_and_says_what_it_lacks() {
         let ports = ports(&Settings::default()).unwrap();
-        let seen: Vec<_> = ports.iter().map(|port| (port.name(), port.link_layer(), port.state(), port.mtu())).collect();
-        assert_eq!(seen, [
+        let seen = ports.iter().map(|port| (port.name(), port.link_layer(), port.state(), port.mtu()));
+        assert_eq!(seen.collect::<Vec<_>>(), [
             ("mlx5_0:1", LinkLayer::InfiniBand, PortState::Active, 4096),
             ("mlx5_1:1", LinkLayer::Ethernet, PortState::Active, 1024),
             ("mlx5_2:1", LinkLayer::InfiniBand, PortState::Down, 4096),
@@ -40,7 +40,8 @@ card_tests! {
         for kind in Kind::ALL {
             let mut ends: Vec<_> = (0..6).map(|index| open(kind, index)).collect();
             let addresses: Vec<_> = ends.iter().map(Rdma::address).collect();
-            let mut connect = |to: usize| ends[0].connect(PeerId(to as u32), name(to), &addresses[to]).map_err(|why| why.0);
+            let mut connect =
+                |to: usize| ends[0].connect(PeerId(to as u32), name(to), &addresses[to]).map_err(|why| why.0);
             assert_eq!(connect(1).unwrap().transport, kind.name());
             assert!(connect(2).unwrap_err().starts_with("mlx5_0:1: it is on another InfiniBand subnet"));
             assert_eq!(connect(3).unwrap_err(), "mlx5_0:1: it is on RoCE v2, and this port on InfiniBand");
@@ -59,7 +60,8 @@ card_tests! {
     fn every_gid_works_and_a_wrong_one_lists_them() {
         for (kind, index) in Kind::ALL.into_iter().flat_map(|kind| (0..4).map(move |index| (kind, index))) {
             let (service_level, traffic_class, partition_key) = (Some(3), Some(96), Some(0x7fff));
-            let settings = Settings { gid_index: Some(index), service_level, traffic_class, partition_key, library_dir: None };
+            let gid_index = Some(index);
+            let settings = Settings { gid_index, service_level, traffic_class, partition_key, library_dir: None };
             Job::with(&[(kind, 0); 2], &settings).exchange(2, |_| 500);
         }
         let error = refusal(Kind::RcMlx5, Settings { gid_index: Some(9), ..Settings::default() });
