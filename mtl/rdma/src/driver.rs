@@ -120,6 +120,11 @@ pub trait SendQueue: Sized + Send {
     /// their signal, a `run` of places for short sends. Returns how many more places are booked now.
     fn book(&mut self, run: Option<Signal>) -> Position;
 
+    /// Gives up what is left of the run, and returns how many places that was.
+    fn unbook(&mut self) -> Position {
+        0
+    }
+
     /// Sends whatever `from`, which is not empty, holds when the card gets to it.
     fn send(&mut self, to: Option<&Self::Path>, from: Segment, signal: Signal) -> Result<(), Fault>;
 

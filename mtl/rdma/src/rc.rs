@@ -13,7 +13,7 @@ use rustmx_transport::{PeerId, Sink};
 use rustmx_verbs_sys::CompletionQueue;
 use std::sync::{Arc, Mutex};
 
-/// 512 KiB. Half of it covers the sends that a hundred connections have left without a completion.
+/// 512 KiB, which lets about fifty connections at a time send without asking for completions.
 const COMPLETIONS: u32 = 8192;
 
 pub struct Rc<D: Driver> {

@@ -31,6 +31,7 @@ impl<W: Wiring> Station<W> {
         if self.rounds.is_multiple_of(EVENT_PERIOD) {
             self.take_events(wiring, 0);
         }
+        self.reclaim_places();
         self.cache.forget_released();
         let events = self.advance_reads(wiring, sink) + self.unreported.len();
         for (peer, cause) in self.unreported.drain(..) {

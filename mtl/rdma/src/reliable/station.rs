@@ -31,6 +31,8 @@ const RECEIVE_SLOTS: u32 = 512;
 const SEND_BUFFERS: u16 = 128;
 /// The most that one lane holds, so that a peer that is stuck leaves buffers for the others.
 const BUFFERS_PER_LANE: u16 = 32;
+/// The same once only one such share is left: still enough to overlap a copy with a send.
+const SCARCE_BUFFERS_PER_LANE: u16 = 2;
 /// Frames that a peer may send before we return credits. Four peers can flood us before any meets an empty queue.
 pub const WINDOW: u16 = 128;
 /// The most places that one post takes, with the confirmation that may go before it.
@@ -249,7 +251,9 @@ impl<W: Wiring> Station<W> {
             }
             return Err(SendError::Full);
         }
-        let has_its_share = self.lanes.get(link.lane as usize).is_some_and(|lane| lane.buffers >= BUFFERS_PER_LANE);
+        let share =
+            if self.pool.free.len() > BUFFERS_PER_LANE.into() { BUFFERS_PER_LANE } else { SCARCE_BUFFERS_PER_LANE };
+        let has_its_share = self.lanes.get(link.lane as usize).is_some_and(|lane| lane.buffers >= share);
         if copied && (has_its_share || self.pool.free.is_empty()) {
             return Err(SendError::Full);
         }
@@ -278,10 +282,22 @@ impl<W: Wiring> Station<W> {
         }
     }
 
+    /// A lane that falls silent keeps its places. Before busy ones go short, each in turn gives them back.
+    #[inline]
+    pub(super) fn reclaim_places(&mut self) {
+        if self.spare_places < self.reserve_places / 4 && !self.lanes.is_empty() {
+            let lane = self.rounds as usize % self.lanes.len();
+            self.spare_places += i32::from(self.lanes[lane].queue.unbook());
+            if !self.lanes[lane].broken {
+                self.confirm(lane);
+            }
+        }
+    }
+
     /// The lane is idle, and its queue pair has been through the reset state.
     pub fn restart(&mut self, lane: usize) {
         let lane = &mut self.lanes[lane];
-        self.spare_places += i32::from(lane.queue.cursors().booked.wrapping_sub(lane.queue.cursors().tail));
+        self.spare_places += i32::from(lane.queue.unbook());
         lane.queue.restart();
         (lane.broken, lane.frames_end) = (false, 0);
     }

@@ -6,7 +6,7 @@ use rustmx_transport::{
 };
 use std::time::{Duration, Instant};
 
-const MOST_RANKS: usize = 16;
+const MOST_RANKS: usize = 80;
 
 /// As Open MPI names processes: a job in the top half. Every rank here is of another job.
 pub fn name(rank: usize) -> PeerName {
@@ -38,7 +38,6 @@ fn content(from: usize, to: usize, number: usize) -> fastrand::Rng {
     fastrand::Rng::with_seed((number * MOST_RANKS * MOST_RANKS + from * MOST_RANKS + to) as u64)
 }
 
-#[derive(Default)]
 pub struct Engine {
     rank: usize,
     pub received: [usize; MOST_RANKS],
@@ -114,7 +113,8 @@ impl Job {
         let ports = ports(settings).unwrap();
         let open = |(rank, &(kind, port)): (usize, &(Kind, usize))| {
             let rdma = Rdma::open(kind, &ports[port], name(rank), settings).unwrap();
-            let (address, engine) = (rdma.address(), Engine { rank, ..Engine::default() });
+            let address = rdma.address();
+            let engine = Engine { rank, received: [0; MOST_RANKS], reads: vec![], failures: vec![], expected: vec![] };
             Rank {
                 rdma: Some(rdma),
                 engine,

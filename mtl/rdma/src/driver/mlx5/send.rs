@@ -216,10 +216,14 @@ impl SendQueue for Mlx5Queue {
         let unsignalled = self.cursors.head.wrapping_sub(self.cursors.signalled);
         self.cursors.book(match run {
             None => 0,
-            Some(Signal::Always) => Position::MAX,
+            Some(Signal::Always) => 2 * SIGNAL_GAP,
             // It ends before the send that is due to ask for a completion.
             Some(Signal::Seldom) => (SIGNAL_GAP - 1).saturating_sub(unsignalled),
         })
+    }
+
+    fn unbook(&mut self) -> Position {
+        std::mem::replace(&mut self.cursors.booked, self.cursors.head).wrapping_sub(self.cursors.head)
     }
 
     #[inline]

@@ -64,6 +64,18 @@ card_tests! {
     }
 
     #[on("--device ib --lag-rate 0")]
+    fn connections_that_fell_silent_do_not_slow_a_busy_one() {
+        let mut job = Job::new(Kind::RcMlx5, 72);
+        (1..72).rev().for_each(|to| job.send(0, to, 20));
+        job.send(1, 0, 20);
+        job.until(|job| (1..72).all(|to| job.has_delivered(0, to)) && job.has_delivered(1, 0));
+        job.ranks[2..].iter_mut().for_each(|rank| rank.computing = true);
+        (0..20_000).for_each(|_| _ = job.poll());
+        let [completions] = growth(["completions"], || ping_pong(&mut job, 640, |_| 20));
+        assert!(completions - 640 <= 640 / 8, "{completions}");
+    }
+
+    #[on("--device ib --lag-rate 0")]
     fn a_short_dc_message_arrives_inside_its_completion() {
         let mut job = Job::new(Kind::DcMlx5, 2);
         job.exchange(1, |_| 20);
