@@ -13,18 +13,14 @@ use crate::plans::Plans;
 use crate::state::host;
 
 pub struct MpiBuffer {
-    /// The first byte, the origin of the plan's offsets, or the convertor.
+    /// The first byte, or the origin of the layout's offsets.
     base: *mut u8,
     len: usize,
-    shape: Shape,
     pub request: *mut Request,
-}
-
-enum Shape {
-    Contiguous,
-    Convertor,
-    /// Counted under the engine's lock, so a plan outlives its type and its place in the cache.
-    Planned(Rc<Plan>),
+    /// Null if the bytes are contiguous.
+    convertor: *mut c_void,
+    /// Does the convertor's work. Counted under the engine's lock, so it outlives its type and its place in the cache.
+    plan: Option<Rc<Plan>>,
 }
 
 impl MpiBuffer {
@@ -40,23 +36,18 @@ impl MpiBuffer {
         request: *mut Request,
         plans: &mut Plans,
     ) -> Self {
-        if convertor.is_null() {
-            return Self { base, len, shape: Shape::Contiguous, request };
-        }
         // SAFETY: the caller's promise.
-        match unsafe { plan_for(convertor, len, plans) } {
-            Some(plan) => Self { base, len, shape: Shape::Planned(plan), request },
-            None => Self { base: convertor.cast(), len, shape: Shape::Convertor, request },
-        }
+        let plan = if convertor.is_null() { None } else { unsafe { plan_for(convertor, len, plans) } };
+        Self { base, len, request, convertor, plan }
     }
 
     #[inline(never)]
     fn unpack_derived(&mut self, position: usize, bytes: &[u8]) {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
         unsafe {
-            match &self.shape {
-                Shape::Planned(plan) => plan.unpack_raw(self.base, position, bytes),
-                _ => (host().unpack)(self.base.cast(), bytes.as_ptr(), bytes.len()),
+            match &self.plan {
+                Some(plan) => plan.unpack_raw(self.base, position, bytes),
+                None => (host().unpack)(self.convertor, bytes.as_ptr(), bytes.len()),
             }
         }
     }
@@ -64,11 +55,7 @@ impl MpiBuffer {
     /// A slice may not be null, even if it is empty.
     #[inline]
     fn start(&self) -> Option<*mut u8> {
-        matches!(self.shape, Shape::Contiguous).then_some(if self.len == 0 {
-            std::ptr::dangling_mut()
-        } else {
-            self.base
-        })
+        self.convertor.is_null().then_some(if self.len == 0 { std::ptr::dangling_mut() } else { self.base })
     }
 }
 
@@ -105,13 +92,13 @@ unsafe impl Buffer for MpiBuffer {
     fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
         unsafe {
-            match &self.shape {
-                Shape::Contiguous => copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out),
-                Shape::Planned(plan) if stores == Stores::Streaming => {
-                    plan.pack_streaming_raw(self.base, position, out)
+            match &self.plan {
+                None if self.convertor.is_null() => {
+                    copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out)
                 }
-                Shape::Planned(plan) => plan.pack_raw(self.base, position, out),
-                Shape::Convertor => return (host().pack)(self.base.cast(), out.as_mut_ptr(), out.len()),
+                Some(plan) if stores == Stores::Streaming => plan.pack_streaming_raw(self.base, position, out),
+                Some(plan) => plan.pack_raw(self.base, position, out),
+                None => return (host().pack)(self.convertor, out.as_mut_ptr(), out.len()),
             }
         }
         out.len()
@@ -119,7 +106,7 @@ unsafe impl Buffer for MpiBuffer {
 
     #[inline(always)]
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
-        if !matches!(self.shape, Shape::Contiguous) {
+        if !self.convertor.is_null() {
             return self.unpack_derived(position, bytes);
         }
         // SAFETY: `new`'s promise, and the engine stays within `len`.

@@ -54,7 +54,10 @@ pub extern "C" fn rustmx_close_context(context: u32) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rustmx_progress() -> c_int {
-    run(|shim| shim.engine.progress()) as c_int
+    run(
+        #[inline(always)]
+        |shim| shim.engine.progress(),
+    ) as c_int
 }
 
 #[unsafe(no_mangle)]

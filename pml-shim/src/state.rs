@@ -46,34 +46,38 @@ pub fn host() -> &'static Host {
     unsafe { &*HOST.load(Relaxed) }
 }
 
+// Out of line, so that a job without threads spends nothing on them.
+#[cold]
+#[inline(never)]
 fn lock() -> MutexGuard<'static, ()> {
     LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cold]
+#[inline(never)]
+fn unlock(guard: MutexGuard<'static, ()>) {
+    drop(guard);
 }
 
 /// Lends the shim to `work`, which must not reach `Host::complete`.
 #[inline(always)]
 pub fn with<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-    #[inline(never)]
-    fn locked<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-        let _guard = lock();
-        // SAFETY: we hold the lock.
-        unsafe { lend(work) }
+    let guard = if THREADED.load(Relaxed) { Some(lock()) } else { None };
+    // SAFETY: we hold the lock, or MPI's thread level promises one caller at a time; and `work` does not call back.
+    let result = work(unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize"));
+    if let Some(guard) = guard {
+        unlock(guard);
     }
-
-    // SAFETY: without the lock, MPI's thread level promises one caller at a time.
-    if THREADED.load(Relaxed) { locked(work) } else { unsafe { lend(work) } }
-}
-
-#[inline(always)]
-unsafe fn lend<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-    // SAFETY: the caller excludes other threads, and `work` calls nothing that calls back.
-    work(unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize"))
+    result
 }
 
 /// Like `with`, and then completes whatever has finished.
 #[inline(always)]
 pub fn run<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-    let (result, finished) = with(|shim| (work(shim), shim.engine.has_completions()));
+    let (result, finished) = with(
+        #[inline(always)]
+        |shim| (work(shim), shim.engine.has_completions()),
+    );
     if finished {
         complete_all();
     }

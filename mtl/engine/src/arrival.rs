@@ -38,13 +38,19 @@ impl<B: Buffer> State<B> {
     #[inline(always)]
     fn on_short(&mut self, from: PeerId, envelope: Envelope, payload: &[u8]) -> Appetite {
         let Some(slot) = self.matcher.take_receive(envelope) else {
-            self.keep_message(from, Announcement { envelope, len: payload.len(), send: None }, false, payload);
+            self.keep_short(from, envelope.context, envelope.source, envelope.tag, payload);
             return Appetite::More;
         };
-        let mut buffer = self.receives.take(slot).into_unmatched();
-        unpack_clipped(&mut buffer, 0, payload);
-        self.complete(buffer, Outcome::Received(Status::of(envelope, payload.len())));
+        unpack_clipped(&mut self.receives.at(slot).1.buffer, 0, payload);
+        self.finish_whole(slot, Status::of(envelope, payload.len()));
         self.appetite()
+    }
+
+    /// Takes the envelope in pieces, which then stay in registers on the short path.
+    #[inline(never)]
+    fn keep_short(&mut self, from: PeerId, context: u32, source: u32, tag: i32, payload: &[u8]) {
+        let envelope = Envelope { context, source, tag };
+        self.keep_message(from, Announcement { envelope, len: payload.len(), send: None }, false, payload);
     }
 
     #[inline]

@@ -7,9 +7,9 @@ use rustmx_transport::PeerId;
 use smallvec::SmallVec;
 
 use crate::peers::Arriving;
-use crate::receive::Message;
+use crate::receive::{KEPT_INLINE, Message};
 use crate::wire::{Announcement, Control};
-use crate::{Buffer, State};
+use crate::{Buffer, State, copy_short};
 
 /// A payload this short costs the receiver less than its envelope does, so holding it back would save nothing.
 pub const ALWAYS_EAGER: usize = 64;
@@ -19,12 +19,13 @@ const OVERHEAD: usize = size_of::<Message>() + 64;
 pub struct Budget {
     limit: usize,
     used: usize,
+    pub peak: usize,
     held: Vec<PeerId>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, held: Vec::new() }
+        Self { limit, used: 0, peak: 0, held: Vec::new() }
     }
 }
 
@@ -34,7 +35,7 @@ fn cost(announcement: &Announcement, offered: bool) -> usize {
 
 impl<B: Buffer> State<B> {
     /// `bytes` is the payload so far, or an offer's key.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn keep_message(&mut self, peer: PeerId, announcement: Announcement, offered: bool, bytes: &[u8]) {
         let message = self.messages.insert(Message { peer, announcement, offered, bytes: SmallVec::new() });
         let kept = &mut self.messages.at(message.slot()).1.bytes;
@@ -42,10 +43,15 @@ impl<B: Buffer> State<B> {
             kept.reserve_exact(announcement.len);
             self.peers[peer].arriving = Some(Arriving::Message(message));
             kept.extend_from_slice(bytes);
+        } else if bytes.len() <= KEPT_INLINE {
+            let mut inline = [0; KEPT_INLINE];
+            copy_short(bytes, &mut inline);
+            *kept = SmallVec::from_buf_and_len(inline, bytes.len());
         } else {
             *kept = SmallVec::from_slice(bytes);
         }
         self.budget.used += cost(&announcement, offered);
+        self.budget.peak = self.budget.peak.max(self.budget.used);
 
         if self.matcher.is_closed(announcement.envelope.context) {
             self.orphans.extend(announcement.send.map(|send| (peer, send)));
@@ -65,6 +71,7 @@ impl<B: Buffer> State<B> {
         let message = self.messages.take(slot);
         self.budget.used -= cost(&message.announcement, message.offered);
         if self.messages.is_empty() {
+            self.messages.trim();
             self.matcher.trim_messages();
         }
         // Resuming at half the limit keeps a steady flood from switching at every message.

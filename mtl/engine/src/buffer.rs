@@ -55,7 +55,7 @@ unsafe impl Buffer for Vec<u8> {
 }
 
 /// Unpacks as much of `bytes` as fits.
-#[inline]
+#[inline(always)]
 pub(crate) fn unpack_clipped(buffer: &mut impl Buffer, position: usize, bytes: &[u8]) {
     let fits = bytes.len().min(buffer.size().saturating_sub(position));
     if fits > 0 {

@@ -31,8 +31,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         self.settle();
         if self.state.peers[peer].route.is_some_and(|route| route.same_process) {
             // One round for the request, and one for the answer.
-            self.progress();
-            self.progress();
+            self.progress_aside();
+            self.progress_aside();
         }
     }
 }

@@ -14,8 +14,10 @@ mod peers;
 mod receive;
 mod remote;
 mod rendezvous;
+mod report;
 mod send;
 mod slab;
+mod stats;
 mod watch;
 mod wire;
 
@@ -26,6 +28,7 @@ use rustmx_transport::{Directory, Exposure, PeerId, PeerName, Transport};
 
 pub use buffer::{Buffer, copy_short, copy_with};
 pub use matching::{Envelope, MAX_CONTEXT, Pattern};
+pub use stats::counter_names;
 pub use wire::WIRE_VERSION;
 
 use budget::Budget;
@@ -35,6 +38,7 @@ use receive::{Message, Receive};
 use rendezvous::Stalls;
 use send::Send;
 use slab::{Handle, Slab};
+use stats::Stats;
 use watch::Watch;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,12 +47,16 @@ pub struct Options {
     pub unexpected_limit: usize,
     /// How long a sender may send no fragment before the receiver reads the message itself.
     pub stall: Duration,
+    /// After this long with nothing happening, log what the queues hold.
+    pub hang_report: Option<Duration>,
+    /// Log the counters when the engine is dropped.
+    pub stats: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         // The stall outlasts a sender's page faults and interrupts, and is short beside a time slice.
-        Self { unexpected_limit: 256 << 20, stall: Duration::from_micros(100) }
+        Self { unexpected_limit: 256 << 20, stall: Duration::from_micros(100), hang_report: None, stats: false }
     }
 }
 
@@ -94,7 +102,7 @@ pub struct Completion<B> {
     pub outcome: Outcome,
 }
 
-pub struct Engine<T, B> {
+pub struct Engine<T: Transport, B: Buffer> {
     // Dropped first, since it may still read or write the buffers that `state` owns.
     transport: T,
     state: State<B>,
@@ -113,6 +121,7 @@ struct State<B> {
     chores: VecDeque<Chore>,
     budget: Budget,
     stalls: Stalls,
+    stats: Stats,
     watch: Watch,
 }
 
@@ -136,7 +145,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             chores: VecDeque::new(),
             budget: Budget::new(options.unexpected_limit),
             stalls: Stalls::new(options.stall),
-            watch: Watch::default(),
+            stats: Stats::new(options.stats),
+            watch: Watch::new(options.hang_report),
         };
         Self { transport, state }
     }
@@ -162,7 +172,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Moves messages along, and returns zero only if nothing happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> usize {
         let events = self.transport.poll(&mut self.state) + self.settle();
         if self.state.watch.is_due(events) {
@@ -171,7 +181,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         events
     }
 
-    #[inline]
+    /// The same, for callers that are not worth a copy of its code.
+    #[inline(never)]
+    fn progress_aside(&mut self) {
+        self.progress();
+    }
+
+    #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion<B>> {
         self.state.completions.pop_front()
     }
@@ -183,7 +199,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// Makes progress, and says whether dropping the engine now would lose no frame.
     pub fn flush(&mut self) -> bool {
-        self.progress();
+        self.progress_aside();
         !self.state.peers.any_backlog() && self.transport.flush()
     }
 
@@ -218,7 +234,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 }
 
 impl<B> State<B> {
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, buffer: B, outcome: Outcome) {
         self.completions.push_back(Completion { buffer, outcome });
     }

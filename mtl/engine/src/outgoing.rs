@@ -138,6 +138,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             Ok(route) => {
                 tracing::info!("{} by {}", peers.describe(to), self.transport.explain());
                 peers[to].route = Some(route);
+                peers[to].stats_row = self.state.stats.row(route.transport);
             }
             Err(reason) => self.state.fail(to, Health::Failed, format_args!("is unreachable: {reason}")),
         }

@@ -28,6 +28,7 @@ pub struct Peer {
     /// We told it to hold its payloads.
     pub held: bool,
     pub health: Health,
+    pub stats_row: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,6 +94,7 @@ impl Peers {
                 holds_us: false,
                 held: false,
                 health: Health::Sound,
+                stats_row: 0,
             });
             PeerId(self.peers.len() as u32 - 1)
         })

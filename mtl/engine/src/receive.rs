@@ -33,23 +33,16 @@ pub struct Transfer {
     pub reading: usize,
 }
 
+/// An unexpected payload this short needs no allocation.
+pub const KEPT_INLINE: usize = 32;
+
 /// A message that arrived before its receive.
 pub struct Message {
     pub peer: PeerId,
     pub announcement: Announcement,
     pub offered: bool,
     /// The payload so far, or the key of an offer.
-    pub bytes: SmallVec<[u8; 32]>,
-}
-
-impl<B> Receive<B> {
-    #[inline(always)]
-    pub fn into_unmatched(self) -> B {
-        debug_assert!(self.transfer.is_none());
-        // There is nothing to free, and saying so spares the short path its drop code.
-        std::mem::forget(self.transfer);
-        self.buffer
-    }
+    pub bytes: SmallVec<[u8; KEPT_INLINE]>,
 }
 
 impl Status {
@@ -70,13 +63,10 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
         let state = &mut self.state;
-        if let Some(message) = state.matcher.find_message(pattern) {
-            state.matcher.remove_message(pattern.context, message);
-            return self.receive_waiting(message, buffer);
-        }
         let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
-        state.matcher.add_receive(pattern, receive.slot());
-        if !state.peers.failures.is_empty() {
+        if let Some(message) = state.matcher.post(pattern, receive.slot()) {
+            self.deliver(message, receive.slot());
+        } else if !state.peers.failures.is_empty() {
             state.fail_if_source_failed(receive);
         }
         ReceiveId(receive.bits())
@@ -100,39 +90,48 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// If the message has been received already.
     pub fn receive_claimed(&mut self, message: MessageId, buffer: B) -> ReceiveId {
         let message = Handle::from_bits(message.0).filter(|&message| self.state.messages.get_mut(message).is_some());
-        self.receive_waiting(message.expect("a claimed message is received once").slot(), buffer)
+        let (message, claimed) = self.state.messages.at(message.expect("a claimed message is received once").slot());
+        let Envelope { context, source, tag } = claimed.announcement.envelope;
+        let receive =
+            self.state.receives.insert(Receive { buffer, pattern: Pattern { context, source, tag }, transfer: None });
+        self.deliver(message.slot(), receive.slot());
+        ReceiveId(receive.bits())
     }
 
+    /// Gives a receive the message that was waiting for it.
     #[inline(never)]
-    fn receive_waiting(&mut self, slot: u32, mut buffer: B) -> ReceiveId {
+    fn deliver(&mut self, slot: u32, receive: u32) {
         let state = &mut self.state;
         let (handle, message) = state.messages.at(slot);
         let Message { peer, announcement, offered, .. } = *message;
-        let mut id = ReceiveId(0);
         if !offered && announcement.send.is_none() && message.bytes.len() == announcement.len {
-            unpack_clipped(&mut buffer, 0, &message.bytes);
-            let status = message.status();
-            state.complete(buffer, Outcome::Received(status));
+            unpack_clipped(&mut state.receives.at(receive).1.buffer, 0, &message.bytes);
+            state.finish_whole(receive, Status::of(announcement.envelope, announcement.len));
         } else {
             let bytes = std::mem::take(&mut message.bytes);
-            let Envelope { context, source, tag } = announcement.envelope;
-            let pattern = Pattern { context, source, tag };
-            let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
             if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
                 state.peers[peer].arriving = None;
             }
-            state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
-            id = ReceiveId(receive.bits());
+            state.start_transfer(receive, peer, announcement, offered, &bytes);
         }
         state.drop_message(slot);
         if !self.state.chores.is_empty() || self.state.peers.any_backlog() {
             self.work();
         }
-        id
     }
 }
 
 impl<B: Buffer> State<B> {
+    /// Ends a receive that got its message in one piece.
+    #[inline(always)]
+    pub(crate) fn finish_whole(&mut self, slot: u32, status: Status) {
+        let Receive { buffer, transfer, .. } = self.receives.take(slot);
+        debug_assert!(transfer.is_none());
+        // There is nothing to free, and saying so spares the short path its drop code.
+        std::mem::forget(transfer);
+        self.complete(buffer, Outcome::Received(status));
+    }
+
     /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.
     pub(crate) fn start_transfer(
         &mut self,

@@ -1,12 +1,12 @@
 //! Starts sends, and acts on their receivers' answers.
 
 use rustmx_transport::{Exposure, PeerId, RemoteKey, Route, Transport};
-use zerocopy::IntoBytes;
 
 use crate::arrival::Violation;
 use crate::budget::ALWAYS_EAGER;
 use crate::peers::Health;
 use crate::slab::Handle;
+use crate::stats::Protocol;
 use crate::wire::ShortHeader;
 use crate::{Buffer, Chore, Engine, Envelope, Mode, Outcome, SendId, State, Status, buffer};
 
@@ -59,34 +59,46 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
         let Some(allowance) = peer.allowance.checked_sub((payload.len() + MESSAGE_COST) as u32) else { return false };
         peer.allowance = allowance;
-        if payload.len() > TINY {
-            return self.send_medium(to, envelope, payload);
+        let row = peer.stats_row;
+        let header = ShortHeader::words(envelope);
+        let sent = if payload.len() <= TINY {
+            self.send_whole(to, header, payload, buffer::copy_short)
+        } else {
+            self.send_medium(to, header, payload)
+        };
+        if sent {
+            self.state.stats.count(row, Protocol::Eager, payload.len());
         }
-        self.send_whole(to, envelope, payload, buffer::copy_short)
+        sent
     }
 
     #[inline(never)]
-    fn send_medium(&mut self, to: PeerId, envelope: Envelope, payload: &[u8]) -> bool {
+    fn send_medium(&mut self, to: PeerId, header: (u32, u64), payload: &[u8]) -> bool {
         let stores = self.transport.stores(to);
-        self.send_whole(to, envelope, payload, |from, to| buffer::copy_with(stores, from, to))
+        self.send_whole(to, header, payload, |from, to| buffer::copy_with(stores, from, to))
     }
 
     #[inline(always)]
     fn send_whole(
         &mut self,
         to: PeerId,
-        envelope: Envelope,
+        header: (u32, u64),
         payload: &[u8],
         copy: impl FnOnce(&[u8], &mut [u8]),
     ) -> bool {
-        let len = size_of::<ShortHeader>() + payload.len();
-        let fill = |frame: &mut [u8]| {
-            let (header, body) = frame.split_at_mut(size_of::<ShortHeader>());
-            copy(payload, body);
-            header.copy_from_slice(ShortHeader::new(envelope).as_bytes());
-            len
-        };
-        self.transport.send_with(to, len, fill).is_ok()
+        let sent = self.transport.send_with(
+            to,
+            size_of::<ShortHeader>() + payload.len(),
+            #[inline(always)]
+            move |frame| {
+                let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
+                copy(payload, body);
+                front[..4].copy_from_slice(&header.0.to_le_bytes());
+                front[4..].copy_from_slice(&header.1.to_le_bytes());
+                size_of::<ShortHeader>() + payload.len()
+            },
+        );
+        sent.is_ok()
     }
 
     /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
@@ -99,7 +111,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let spent = buffer.size().saturating_add(MESSAGE_COST);
         peer.allowance = (peer.allowance as usize).saturating_sub(spent) as u32;
         if peer.allowance == 0 || route.same_process {
-            self.progress();
+            self.progress_aside();
             self.renew_allowance(to, &route);
         }
 
@@ -115,6 +127,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         {
             let mut target = state.receives.take(slot).buffer;
             buffer::copy(&mut buffer, &mut target);
+            state.stats.count(state.peers[to].stats_row, Protocol::Direct, buffer.size());
             state.complete(target, Outcome::Received(Status::of(envelope, buffer.size())));
             state.complete(buffer, Outcome::Sent);
             return SendId(0);
@@ -150,7 +163,16 @@ fn short_limit(route: &Route) -> usize {
 
 impl<B: Buffer> State<B> {
     pub(crate) fn finish_send(&mut self, send: Handle, outcome: Outcome) {
-        let Some(Send { buffer, peer, exposed, .. }) = self.sends.remove(send) else { return };
+        let Some(Send { buffer, peer, stage, exposed, .. }) = self.sends.remove(send) else { return };
+        self.sends.trim();
+        if outcome == Outcome::Sent {
+            let protocol = match stage {
+                Stage::Queued | Stage::Pushing | Stage::Pushed => Protocol::Eager,
+                Stage::Streamed => Protocol::Pipelined,
+                Stage::Offered { .. } | Stage::Streaming { .. } => Protocol::Direct,
+            };
+            self.stats.count(self.peers[peer].stats_row, protocol, buffer.size());
+        }
         if let Some(exposed) = exposed {
             self.chores.push_back(Chore::Withdraw(peer, exposed.0));
         }

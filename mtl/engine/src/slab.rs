@@ -50,11 +50,12 @@ pub struct Slab<T> {
     free: u32,
     len: u32,
     generation: u32,
+    peak: usize,
 }
 
 impl<T> Default for Slab<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), free: NO_SLOT, len: 0, generation: 1 }
+        Self { entries: Vec::new(), free: NO_SLOT, len: 0, generation: 1, peak: 0 }
     }
 }
 
@@ -78,6 +79,7 @@ impl<T> Slab<T> {
     fn grow(&mut self) {
         self.free = u32::try_from(self.entries.len()).expect("memory ends before 2^32 operations");
         self.entries.push(Entry { mark: NO_SLOT, value: None });
+        self.peak = self.peak.max(self.entries.len());
     }
 
     #[inline]
@@ -93,7 +95,7 @@ impl<T> Slab<T> {
     }
 
     /// The tenant of a slot known to have one.
-    #[inline]
+    #[inline(always)]
     pub fn at(&mut self, slot: u32) -> (Handle, &mut T) {
         let entry = &mut self.entries[slot as usize];
         (Handle::new(slot, entry.mark), entry.value.as_mut().expect("an occupied slot"))
@@ -106,21 +108,29 @@ impl<T> Slab<T> {
         let value = entry.value.take().expect("an occupied slot");
         entry.mark = std::mem::replace(&mut self.free, slot);
         self.len -= 1;
-        if self.entries.len() > KEPT_ENTRIES && self.len == 0 {
-            self.release();
-        }
         value
     }
 
-    #[cold]
-    fn release(&mut self) {
-        self.entries = Vec::new();
-        self.free = NO_SLOT;
+    /// Gives back what a flood made it take.
+    #[inline]
+    pub fn trim(&mut self) {
+        if self.len == 0 && self.entries.len() > KEPT_ENTRIES {
+            (self.entries, self.free) = (Vec::new(), NO_SLOT);
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// The most that it has held at once.
+    pub fn peak(&self) -> usize {
+        self.peak
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
@@ -152,6 +162,7 @@ mod tests {
         for &handle in &handles {
             slab.remove(handle).unwrap();
         }
+        slab.trim();
         assert_eq!(slab.entries.capacity(), 0);
         slab.insert(7);
         assert_eq!(slab.get_mut(handles[0]), None);

@@ -1,5 +1,6 @@
 //! Looks up from polling now and then, for what only the clock can show.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
@@ -7,6 +8,7 @@ use rustmx_transport::{PeerId, Transport};
 
 use crate::peers::Health;
 use crate::send::Stage;
+use crate::slab::KEPT_ENTRIES;
 use crate::{Buffer, Engine};
 
 /// Polls between looks at the clock, which then costs too little to measure.
@@ -15,24 +17,35 @@ const POLLS_PER_LOOK: u32 = 1024;
 const ROUND: Duration = Duration::from_secs(1);
 /// After this long with nothing happening, a send that the receiver's budget holds back is worth a warning.
 const LONG_HOLD: Duration = Duration::from_secs(5);
+/// A longer gap between looks means that the rank was computing, not waiting.
+const LONGEST_GAP: Duration = Duration::from_millis(250);
 
 pub struct Watch {
     countdown: u32,
-    /// Nonzero if anything has happened since the last round.
+    /// Nonzero if anything has happened since the last look.
     events: usize,
+    last_look: Instant,
     last_round: Instant,
-    idle_since: Instant,
+    /// Time spent polling since anything happened.
+    idle: Duration,
+    hang_report: Option<Duration>,
     warned_of_hold: bool,
 }
 
-impl Default for Watch {
-    fn default() -> Self {
-        let now = Instant::now();
-        Self { countdown: POLLS_PER_LOOK, events: 0, last_round: now, idle_since: now, warned_of_hold: false }
-    }
-}
-
 impl Watch {
+    pub fn new(hang_report: Option<Duration>) -> Self {
+        let (now, idle) = (Instant::now(), Duration::ZERO);
+        Self {
+            countdown: POLLS_PER_LOOK,
+            events: 0,
+            last_look: now,
+            last_round: now,
+            idle,
+            hang_report,
+            warned_of_hold: false,
+        }
+    }
+
     #[inline(always)]
     pub fn is_due(&mut self, events: usize) -> bool {
         self.events |= events;
@@ -40,28 +53,38 @@ impl Watch {
         self.countdown == 0
     }
 
-    /// If a round is due, how long nothing has happened.
-    fn start_round(&mut self) -> Option<Duration> {
+    /// Returns the idle time before this look and after it.
+    fn look(&mut self) -> Range<Duration> {
         self.countdown = POLLS_PER_LOOK;
-        let now = Instant::now();
-        if now - self.last_round < ROUND {
-            return None;
-        }
-        if std::mem::take(&mut self.events) != 0 {
-            self.idle_since = now;
-        }
-        self.last_round = now;
-        Some(now - self.idle_since)
+        let before = self.idle;
+        let gap = std::mem::replace(&mut self.last_look, Instant::now()).elapsed().min(LONGEST_GAP);
+        self.idle = if std::mem::take(&mut self.events) == 0 { before + gap } else { Duration::ZERO };
+        before..self.idle
     }
 }
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     #[cold]
     pub(crate) fn look_around(&mut self) {
-        let Some(idle) = self.state.watch.start_round() else { return };
+        let idle = self.state.watch.look();
+        if self.state.watch.hang_report.is_some_and(|limit| idle.contains(&limit)) {
+            tracing::error!("{}", self.state.hang_report(idle.end));
+        }
+        let watch = &mut self.state.watch;
+        if watch.last_look - watch.last_round >= ROUND {
+            watch.last_round = watch.last_look;
+            self.make_round(idle.end);
+        }
+    }
+
+    fn make_round(&mut self, idle: Duration) {
+        self.state.receives.trim();
+        if self.state.completions.is_empty() {
+            self.state.completions.shrink_to(KEPT_ENTRIES);
+        }
         for peer in self.awaited_peers() {
             // Only connecting shows that a peer is unreachable, and a rank that waits for it would otherwise hang.
-            if !idle.is_zero() {
+            if idle >= ROUND / 2 {
                 self.route(peer);
             }
             if self.state.peers[peer].route.is_some() && self.state.peers[peer].health == Health::Sound {

@@ -112,6 +112,12 @@ impl ShortHeader {
         Self::of_kind(SHORT, envelope)
     }
 
+    /// The same as two numbers. Read back from memory, a header would wait for every earlier store to reach the cache.
+    #[inline(always)]
+    pub fn words(envelope: Envelope) -> (u32, u64) {
+        (envelope.context << 8 | u32::from(SHORT), u64::from(envelope.tag as u32) << 32 | u64::from(envelope.source))
+    }
+
     #[inline]
     fn of_kind(kind: u8, envelope: Envelope) -> Self {
         let kind_and_context = (envelope.context << 8 | u32::from(kind)).into();
@@ -243,6 +249,8 @@ mod tests {
         ) {
             let envelope = Envelope { context, source, tag };
             let (send, receive) = (Handle::from_bits(send).unwrap(), Handle::from_bits(receive).unwrap());
+            let (first, second) = ShortHeader::words(envelope);
+            prop_assert_eq!([&first.to_le_bytes()[..], &second.to_le_bytes()].concat(), ShortHeader::new(envelope).as_bytes().to_vec());
             let eager = Announcement { envelope, len: 100, send: None };
             let offered = Announcement { envelope, len: offset, send: Some(send) };
             let pull = Control::Pull { send, receive, start: offset / 2, end: offset };

@@ -1,11 +1,25 @@
 //! Every setting, defined once. Open MPI's parameters, `rustmx info` and the manual all come from [`SETTINGS`].
 
+use std::time::Duration;
+
 use rustmx_engine::Options;
 use rustmx_rdma::Kind;
 use rustmx_shm::Shm;
 use rustmx_transport::Loopback;
 
 use crate::Error;
+
+const RDMA_COUNTERS: [&str; 9] = [
+    "bytes_read",
+    "cache_hits",
+    "cache_misses",
+    "connections",
+    "credit_stalls",
+    "dropped_packets",
+    "initiator_waits",
+    "registration_failures",
+    "retransmissions",
+];
 
 pub fn transport_names() -> Vec<&'static str> {
     [Loopback::NAME, Shm::NAME].into_iter().chain(Kind::ALL.map(Kind::name)).collect()
@@ -108,6 +122,18 @@ pub const SETTINGS: &[Setting] = &[
         help: "Say which transport and thresholds serve each peer, and why.",
         apply: |settings, text| switch(text).map(|value| settings.verbose = value),
     },
+    Setting {
+        name: "stats",
+        default: "no",
+        help: "At MPI_Finalize, print each rank's messages and bytes by transport and protocol, and its other counters.",
+        apply: |settings, text| switch(text).map(|value| settings.engine.stats = value),
+    },
+    Setting {
+        name: "hang_report",
+        default: "0",
+        help: "Seconds that a rank waits with no progress before it prints its queues. At 0, it never does.",
+        apply: |settings, text| seconds(text).map(|value| settings.engine.hang_report = value),
+    },
 ];
 
 impl Default for Settings {
@@ -169,6 +195,12 @@ pub fn verbose(settings: &Settings) -> bool {
     settings.verbose
 }
 
+/// Every counter that an engine over the router may report.
+pub fn counter_names() -> Vec<String> {
+    let rdma = RDMA_COUNTERS.into_iter().map(String::from);
+    rustmx_engine::counter_names(&transport_names()).into_iter().chain(rdma).collect()
+}
+
 pub fn engine_options(settings: &Settings) -> Options {
     settings.engine
 }
@@ -203,6 +235,20 @@ fn number<N: TryFrom<u64>>(text: &str, range: std::ops::RangeInclusive<u64>) -> 
 fn size(text: &str) -> Result<usize, String> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text);
     bytes.map(|bytes| bytes as usize).map_err(|_| "give a size in bytes, such as 65536, 64k, 256m or 2g".into())
+}
+
+fn seconds(text: &str) -> Result<Option<Duration>, String> {
+    if switch(text) == Ok(false) {
+        return Ok(None);
+    }
+    let seconds = text
+        .trim_end_matches(['s', 'S', ' '])
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .map(|time| (!time.is_zero()).then_some(time))
+        .ok_or_else(|| "give a number of seconds, such as 30, or 0".into())
 }
 
 fn switch(text: &str) -> Result<bool, String> {
@@ -254,6 +300,14 @@ mod tests {
     fn a_number_out_of_range_names_the_range() {
         assert_eq!(with("priority", "0x3C").unwrap().priority, 60);
         assert!(with("priority", "1001").unwrap_err().contains("from 0 to 1000"));
+    }
+
+    #[test]
+    fn seconds_take_a_unit_and_fractions() {
+        let limit = |text| with("hang_report", text).map(|settings| settings.engine.hang_report);
+        assert_eq!([limit("30"), limit("30 s"), limit("30.0S")], [const { Ok(Some(Duration::from_secs(30))) }; 3]);
+        assert_eq!([limit("0"), limit("0s"), limit("off")], [const { Ok(None) }; 3]);
+        assert!(limit("-1").is_err() && limit("soon").unwrap_err().contains("seconds"));
     }
 
     #[test]

@@ -70,6 +70,7 @@ impl Simulation {
         let options = Options {
             unexpected_limit: [0, 8 << 10, 1 << 30][rng.usize(..3)],
             stall: Duration::ZERO,
+            ..Options::default()
         };
         let engines = network.ends(ranks).into_iter().map(|end| Engine::new(end, Box::new(names.clone()), options));
         Self {

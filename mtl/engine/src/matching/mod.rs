@@ -36,18 +36,17 @@ struct Contexts(Vec<Option<Box<Context>>>);
 
 impl Contexts {
     #[inline(always)]
-    fn get(&mut self, id: u32) -> &mut Context {
-        if !matches!(self.0.get(id as usize), Some(Some(_))) {
-            self.create(id);
-        }
-        self.0[id as usize].as_mut().expect("just created")
+    fn existing(&mut self, id: u32) -> Option<&mut Context> {
+        self.0.get_mut(id as usize)?.as_deref_mut()
     }
 
-    #[cold]
-    fn create(&mut self, id: u32) {
-        assert!(id <= MAX_CONTEXT, "context {id} is past the limit of {MAX_CONTEXT}");
-        self.0.resize_with(self.0.len().max(id as usize + 1), || None);
-        self.0[id as usize] = Some(Box::default());
+    #[inline]
+    fn get(&mut self, id: u32) -> &mut Context {
+        if self.0.len() <= id as usize {
+            assert!(id <= MAX_CONTEXT, "context {id} is past the limit of {MAX_CONTEXT}");
+            self.0.resize_with(id as usize + 1, || None);
+        }
+        self.0[id as usize].get_or_insert_default()
     }
 }
 
@@ -71,16 +70,33 @@ impl Matcher {
         self.contexts.get(context).closed
     }
 
-    /// Queues a receive that no waiting message matches.
+    /// Removes the oldest message that matches, or else queues the receive.
     #[inline(always)]
-    pub fn add_receive(&mut self, pattern: Pattern, receive: u32) {
-        self.contexts.get(pattern.context).posted.push(pattern, receive);
+    pub fn post(&mut self, pattern: Pattern, receive: u32) -> Option<u32> {
+        match self.contexts.existing(pattern.context) {
+            Some(context) if context.unexpected.is_empty() => {
+                context.posted.push(pattern, receive);
+                None
+            }
+            _ => self.search_and_post(pattern.context, pattern.source, pattern.tag, receive),
+        }
+    }
+
+    #[inline(never)]
+    fn search_and_post(&mut self, context: u32, source: u32, tag: i32, receive: u32) -> Option<u32> {
+        let (pattern, context) = (Pattern { context, source, tag }, self.contexts.get(context));
+        let message = context.unexpected.find(&mut self.unexpected, pattern);
+        match message {
+            Some(message) => context.unexpected.remove(&mut self.unexpected, message),
+            None => context.posted.push(pattern, receive),
+        }
+        message
     }
 
     /// Removes the oldest receive that matches.
     #[inline(always)]
     pub fn take_receive(&mut self, envelope: Envelope) -> Option<u32> {
-        self.contexts.get(envelope.context).posted.take(&mut self.posted, envelope)
+        self.contexts.existing(envelope.context)?.posted.take(&mut self.posted, envelope)
     }
 
     pub fn remove_receive(&mut self, pattern: Pattern, receive: u32) {
@@ -94,7 +110,6 @@ impl Matcher {
     }
 
     /// The oldest message that matches.
-    #[inline(always)]
     pub fn find_message(&mut self, pattern: Pattern) -> Option<u32> {
         self.contexts.get(pattern.context).unexpected.find(&mut self.unexpected, pattern)
     }

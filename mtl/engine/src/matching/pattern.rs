@@ -34,7 +34,7 @@ impl Pattern {
     #[inline]
     pub fn matches(self, envelope: Envelope) -> bool {
         (self.source == envelope.source || self.source == Self::ANY_SOURCE)
-            && if self.tag == Self::ANY_TAG { envelope.tag >= 0 } else { self.tag == envelope.tag }
+            && (self.tag == envelope.tag || (self.tag == Self::ANY_TAG && envelope.tag >= 0))
     }
 
     #[inline]

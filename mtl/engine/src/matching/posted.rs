@@ -37,12 +37,16 @@ impl PostedQueue {
                 return Some(receive);
             }
         }
-        self.search(index, envelope)
+        self.search(index, envelope.context, envelope.source, envelope.tag)
     }
 
+    /// Takes the envelope in pieces, which then stay in registers on the short path.
     #[inline(never)]
-    fn search(&mut self, index: &mut PostedIndex, envelope: Envelope) -> Option<u32> {
-        if let Some(receive) = self.take_indexed(index, envelope) {
+    fn search(&mut self, index: &mut PostedIndex, context: u32, source: u32, tag: i32) -> Option<u32> {
+        let envelope = Envelope { context, source, tag };
+        if self.indexed != [0; KINDS]
+            && let Some(receive) = self.take_indexed(index, envelope)
+        {
             return Some(receive);
         }
         if let Some(place) = self.recent.iter().take(SHALLOW).position(|(pattern, _)| pattern.matches(envelope)) {

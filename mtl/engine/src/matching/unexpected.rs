@@ -66,12 +66,15 @@ impl UnexpectedQueue {
     }
 
     #[inline(always)]
-    pub fn find(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
-        if self.arrivals.first == NONE { None } else { self.search(index, pattern) }
+    pub fn is_empty(&self) -> bool {
+        self.arrivals.first == NONE
     }
 
-    #[inline(never)]
-    fn search(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
+    #[inline]
+    pub fn find(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
+        if self.is_empty() {
+            return None;
+        }
         let kind = pattern.kind();
         // Once there is an index, only the head is cheaper than asking it.
         let reach = if self.indexed_to[kind] == NONE { SHALLOW } else { 1 };
