@@ -192,7 +192,7 @@ impl<W: Wire> Protocol<W> {
             flight.resent_before = flight.resent_before.map(|_| first.wrapping_add(place.into()));
             buffer = flight.next;
         }
-        self.note_loss(index);
+        // The window shrinks only if that answer shows a gap: the peer may just be waiting for a core.
         self.resend(index, oldest);
         if newest != oldest {
             self.resend(index, newest);

@@ -220,6 +220,18 @@ fn a_sound_wire_needs_no_retransmission_and_a_ping_pong_no_extra_packet() {
 }
 
 #[test]
+fn a_peer_that_is_only_slow_does_not_shrink_the_window() {
+    let mut world = World::new(7, 0, 3);
+    for _ in 0..10 {
+        while world.send(0, 1, true).is_ok() {}
+        (0..20).for_each(|_| world.ranks[0].protocol.tick());
+        world.run(2);
+    }
+    world.assert_all_delivered();
+    assert_eq!(world.ranks[0].protocol.channels[0].window.size, 120);
+}
+
+#[test]
 fn a_rank_that_computes_keeps_a_bounded_backlog_and_is_never_declared_dead() {
     let mut world = World::new(2, 5, 5);
     world.ranks[1].computing = true;
