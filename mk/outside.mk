@@ -1,0 +1,7 @@
+.PHONY: test-outside test-slurm
+
+test-outside: setup-outside component
+	tests/outside/run $(OUTSIDE)
+
+test-slurm: setup-slurm component
+	tests/slurm/run

@@ -1,0 +1,147 @@
+"""MPICH's tests, from Debian's source package. Each is compiled with Open MPI when it is first run."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+
+from job import CACHE, HERE, MPICC, BuildError, Test, step
+
+FOLDERS = {
+    "errors": "errors/pt2pt",
+    "pt2pt": "pt2pt",
+    "threads": "threads/pt2pt",
+    "datatype": "datatype",
+    "coll": "coll",
+}
+
+# What MPICH's configure would find on Linux.
+FEATURES = """STDARG_H STDINT_H STRING_H SYS_RESOURCE_H SYS_TIME_H UNISTD_H GETRUSAGE LONG_DOUBLE LONG_LONG
+LONG_LONG_INT _BOOL FLOAT__COMPLEX DOUBLE__COMPLEX LONG_DOUBLE__COMPLEX MPI_INIT_THREAD MPI_WIN_CREATE""".split()
+CONFIGURATION = "".join(f"#define HAVE_{feature} 1\n" for feature in FEATURES) + (
+    "#define THREAD_PACKAGE_NAME THREAD_PACKAGE_POSIX\n"
+    # sendrecv3 calls this MPI 4 function only when asked to.
+    "int MPI_Isendrecv() __attribute__((weak));\n"
+)
+FLAGS = ["-w", "-pthread", "-DOMPI_OMIT_MPI1_COMPAT_DECLS=0", "-Iinclude", "-Idtpools/include"]
+
+# MPICH sweeps these over six counts and two types, with up to 1,024 random layouts each. We take one count for
+# each protocol, and few layouts.
+POOLS = {"pt2pt": [("pingping", 2), ("pingping_barrier", 2), ("sendrecv1", 2), ("sendself", 1)], "coll": [("bcast", 4)]}
+POOL_SHAPES = [("MPI_INT:4+MPI_DOUBLE:8", 17), ("MPI_INT", 65530)]
+POOL_LAYOUTS = 4
+# Threads that send 16 MiB messages do so this often, where MPICH asks for up to 64 times.
+HUGE_ITERATIONS = 2
+# Loops that take minutes when ranks outnumber cores, and the values that their macros get instead.
+SMALLER = {
+    "pt2pt/sendflood": ("LOOP_COUNT", 2000),
+    "pt2pt/pingping": ("MAX_TOTAL_MSG_SIZE", 2 << 20),
+    "threads/alltoall": ("NUM_ITER", 200),
+    "threads/threads": ("LOOPS", 50),
+    "threads/multisend2": ("MAX_LOOP", 10),
+    "threads/multisend3": ("MAX_LOOP", 2),
+    "threads/multisend4": ("MAX_LOOP", 2),
+    "coll/nonblocking3": ("MAIN_ITERATIONS", 1000),
+    "coll/allgatherv4": ("LARGE_BUF", 16 << 10),
+}
+
+SHORT_SUITES = ("errors", "pt2pt", "datatype")
+# These move gigabytes, or hundreds of thousands of messages.
+LONG = re.compile(r"large|huge_(anysrc|dupcomm)|many|flood|sendall|pingping|65530")
+
+
+def stale(product: Path) -> bool:
+    """This file is the recipe for everything that is compiled here."""
+    return not product.exists() or product.stat().st_mtime < Path(__file__).stat().st_mtime
+
+
+@cache
+def source() -> Path:
+    folder = CACHE / "mpich"
+    if not folder.exists():
+        new = CACHE / "mpich.new"
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir()
+        step(HERE / "debian", CACHE / "apt", "source", "mpich", cwd=new)
+        (archive,) = new.glob("mpich_*.orig.tar.?z")
+        step("tar", "xf", archive, "--no-same-owner", "--strip-components=3", "--wildcards", "*/test/mpi/*", cwd=new)
+        new.rename(folder)
+    return folder
+
+
+@cache
+def library() -> Path:
+    archive = source() / "libtests.a"
+    if stale(archive):
+        for header in ("include/mpitestconf.h", "dtpools/dtpoolsconf.h"):
+            (source() / header).write_text(CONFIGURATION)
+        files = [source() / f"util/{name}.c" for name in ("mtest", "mtest_common", "dtypes")]
+        files += (source() / "dtpools/src").glob("*.c")
+        step(MPICC, "-O1", *FLAGS, "-c", *files, cwd=source())
+        step("ar", "rcs", archive, *(f"{file.stem}.o" for file in files), cwd=source())
+    return archive
+
+
+@cache
+def harness(kind: str) -> Path:
+    product = source() / f"mtest_{kind}.o"
+    if stale(product):
+        step(MPICC, *FLAGS, "-c", f"util/mtest_{kind}.c", cwd=source())
+    return product
+
+
+def automake_words(folder: Path, variable: str) -> list[str]:
+    found = re.search(rf"^{variable}\s*=(.*)", (folder / "Makefile.am").read_text(), re.MULTILINE)
+    return [word for word in found[1].split() if not word.startswith("$")] if found else []
+
+
+def shrunk(suite: str, file: Path) -> Path:
+    if f"{suite}/{file.stem}" not in SMALLER:
+        return file
+    macro, value = SMALLER[f"{suite}/{file.stem}"]
+    text, found = re.subn(rf"^#define {macro}\s.*", f"#define {macro} {value}", file.read_text(), flags=re.MULTILINE)
+    if not found:
+        raise BuildError(f"{file} no longer defines {macro}")
+    smaller = file.with_suffix(".smaller.c")
+    smaller.write_text(text)
+    return smaller
+
+
+def prepare(suite: str, name: str, arguments: list[str], _: Path) -> list[str | Path]:
+    folder = source() / FOLDERS[suite]
+    program = folder / name
+    if stale(program):
+        files = [shrunk(suite, folder / file) for file in automake_words(folder, f"{name}_SOURCES") or [f"{name}.c"]]
+        archive = library()  # First, since it writes the headers.
+        files += [harness("thread" if suite == "threads" else "single"), archive]
+        step(MPICC, *FLAGS, *automake_words(folder, f"{name}_CPPFLAGS"), *files, "-lm", "-o", program, cwd=source())
+    return [program, *arguments]
+
+
+def listed(suite: str) -> Iterator[tuple[str, int, list[str]]]:
+    """Each run's program, ranks and arguments."""
+    folder = source() / FOLDERS[suite]
+    testlist = next(file for file in (folder / "testlist.in", folder / "testlist") if file.exists())
+    for line in testlist.read_text().replace("@largetest@", "").splitlines():
+        if line.strip() and not line.startswith("#"):
+            name, ranks, *options = line.split()
+            arguments = [option.removeprefix("arg=") for option in options if option.startswith("arg=")]
+            if "-count=4194304" in arguments:
+                arguments = [f"-iter={HUGE_ITERATIONS}", "-count=4194304"]
+            yield name, int(ranks), arguments
+    for name, size in POOLS.get(suite, []):
+        for element, count in POOL_SHAPES:
+            counts = [f"-count={count}"] if suite == "coll" else [f"-sendcnt={count}", f"-recvcnt={count}"]
+            yield name, size, [f"-type={element}", *counts, "-seed=1", f"-testsize={POOL_LAYOUTS}"]
+
+
+def tests(suite: str) -> list[Test]:
+    # Lines that differ only in MPICH's own variables are one test here.
+    found = {}
+    for program, ranks, arguments in listed(suite):
+        name = ",".join([f"{suite}/{program}", str(ranks), *(argument.lstrip("-") for argument in arguments)])
+        short = suite in SHORT_SUITES and 2 <= ranks <= 4 and not LONG.search(name)
+        command = partial(prepare, suite, program, arguments)
+        found[name] = Test(name, ranks, command, lambda output, _: "No Errors" in output, short)
+    return list(found.values())
