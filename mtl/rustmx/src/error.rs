@@ -1,5 +1,7 @@
 //! What can go wrong, worded for users.
 
+use crate::Status;
+
 /// Its text names the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -27,4 +29,37 @@ pub enum Error {
     /// A transport that is needed cannot be opened.
     #[error("{0}")]
     Unavailable(String),
+    /// A rank or a tag is out of range, or a rank has not been added.
+    #[error("{0}")]
+    BadArgument(String),
+    /// The bytes are not the address of an endpoint that can join this job.
+    #[error("cannot add the peer: {0}")]
+    BadAddress(String),
+    /// A message was longer than its receive's buffer. The rest of it is lost, and its send succeeds.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} was cut to its buffer's {room}; probe to learn the length",
+        status.len, status.source, status.tag
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The message, with its whole length.
+        status: Status,
+        /// The buffer's length.
+        room: usize,
+    },
+    /// A peer has ended or cannot be reached, for good. Other peers are not affected.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    PeerFailed {
+        /// The peer.
+        rank: u32,
+        /// A sentence that names it, and says what happened.
+        cause: String,
+    },
+    /// The operation was cancelled before it matched.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// The endpoint closed with messages that may never arrive.
+    #[error("closed before all that was sent had left: a peer is gone, or is making no progress")]
+    Unflushed,
 }

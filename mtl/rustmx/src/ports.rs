@@ -38,7 +38,7 @@ pub fn usable(settings: &Settings) -> Result<Result<Vec<Port>, String>, Error> {
     Ok(if ports.is_empty() { Err(refusals.join("; ")) } else { Ok(ports) })
 }
 
-fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, Error> {
+pub(crate) fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, Error> {
     let means = |device: &str, port: &Port| {
         let whole_device = port.name().rsplit_once(':').map(|(device, _)| device);
         [Some(port.name()), whole_device].into_iter().flatten().any(|name| name.eq_ignore_ascii_case(device))

@@ -31,7 +31,7 @@ impl Place {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Lane {
+pub(crate) enum Lane {
     Loopback,
     Shm,
     /// The index of an endpoint.
@@ -39,11 +39,11 @@ enum Lane {
 }
 
 pub struct Router {
-    lanes: PeerTable<Lane>,
+    pub(crate) lanes: PeerTable<Lane>,
     loopback: Option<Loopback>,
     shm: Option<Shm>,
     /// Or why there are none.
-    rails: Result<Rails, String>,
+    pub(crate) rails: Result<Rails, String>,
     /// How the last peer's lane was chosen.
     explanation: String,
 }

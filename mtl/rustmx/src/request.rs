@@ -1,0 +1,80 @@
+//! An operation under way, and the two ways in which it ends.
+
+use std::fmt;
+
+use crate::Error;
+
+/// Stands for a send or a receive until [`Endpoint::wait`](crate::Endpoint::wait) takes it.
+///
+/// If it is dropped, the operation goes on, and the endpoint keeps its buffer until it closes.
+#[derive(Debug)]
+#[must_use = "only `Endpoint::wait` gives the buffer back and reports errors"]
+pub struct Request {
+    pub(crate) endpoint: u64,
+    pub(crate) slot: usize,
+}
+
+/// What a message says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender's rank.
+    pub source: u32,
+    /// The sender's tag.
+    pub tag: u32,
+    /// Its length in bytes, as sent.
+    pub len: usize,
+}
+
+impl Status {
+    pub(crate) fn of(status: rustmx_engine::Status) -> Self {
+        Self { source: status.source, tag: status.tag as u32, len: status.len }
+    }
+}
+
+/// An operation that succeeded.
+#[non_exhaustive]
+pub struct Completion {
+    /// The message that was sent or received.
+    pub status: Status,
+    /// The operation's buffer, as long as ever. The message is its first `status.len` bytes.
+    pub buffer: Vec<u8>,
+}
+
+impl Completion {
+    /// The part of the buffer that holds the message.
+    pub fn message(&self) -> &[u8] {
+        &self.buffer[..self.status.len]
+    }
+}
+
+/// An operation that did not succeed.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Failure {
+    /// Why not.
+    pub error: Error,
+    /// The operation's buffer, as long as ever. After [`Error::Truncated`] it holds the start of the message, and after
+    /// [`Error::PeerFailed`] a receive's may hold any part of it. Otherwise it is unchanged.
+    pub buffer: Vec<u8>,
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+// Both leave out the buffer, which may hold gigabytes.
+impl fmt::Debug for Completion {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Completion").field("status", &self.status).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Failure").field("error", &self.error).finish_non_exhaustive()
+    }
+}
