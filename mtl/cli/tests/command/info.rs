@@ -1,0 +1,68 @@
+use std::env::consts::ARCH;
+
+use rustmx::internal::SETTINGS;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::{command, fields, finish, run};
+
+#[test]
+fn without_a_card_it_says_why_and_lists_every_setting() {
+    let info = run("info", 0);
+    info.says("shm     eager up to 64 KiB").says("/libibverbs.so.1").says("finds no RDMA device; if there is a card");
+    info.omits("locked memory").omits("kernel.shm");
+    for setting in SETTINGS {
+        info.says(&format!("mtl_rustmx_{} = {}\n      {}", setting.name, setting.default, setting.help));
+    }
+    run("info --set verbs_dir=/nowhere", 0).says("no RDMA library is loaded").says("install rdma-core");
+}
+
+#[test]
+fn json_keeps_its_names() {
+    let info = run("info --json --set 'devices=a\"b'", 0).json();
+    assert_eq!(fields(&info), "component kernel libraries node open_mpi ports settings transports version warnings");
+    assert_eq!(fields(&info["transports"][0]), "eager_bytes name port problem");
+    assert_eq!(fields(&info["settings"][0]), "default help name value");
+    assert_eq!(info["open_mpi"].as_str(), option_env!("RUSTMX_OPEN_MPI"));
+    assert!(info["settings"].as_array().unwrap().iter().any(|setting| setting["value"] == "a\"b"));
+}
+
+#[test]
+fn flags_override_the_environment() {
+    let mut info = command(&[], "--set ' MTL_RUSTMX_Priority = 7' info");
+    let variables = [("priority", "wrong"), ("transports", "SELF"), ("verbos", "1")];
+    info.envs(variables.map(|(name, value)| (format!("OMPI_MCA_mtl_rustmx_{name}"), value)));
+    finish(&mut info, 0)
+        .says("mtl_rustmx_priority = 7 (default 0)")
+        .says("shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs, ud_verbs\n      mtl_rustmx_transports leaves it out")
+        .says("ignoring OMPI_MCA_mtl_rustmx_verbos")
+        .says("did you mean mtl_rustmx_verbose?");
+    finish(command(&[], "info").env("OMPI_MCA_mtl_rustmx_priority", "wrong"), 2).says("from 0 to 1000");
+}
+
+#[test]
+fn low_shared_memory_limits_are_named() {
+    let limited = |name: &str, limit: u32, arguments, status| {
+        let script = format!("echo {limit} >/proc/sys/kernel/{name} && exec \"$@\"");
+        finish(&mut command(&["unshare", "-ri", "sh", "-c", &script, "sh"], arguments), status)
+    };
+    for (name, limit) in [("shmmax", 4096), ("shmall", 10), ("shmmni", 3)] {
+        limited(name, limit, "info", 0).says(&format!("kernel.{name} is {limit}, too little shared memory"));
+    }
+    limited("shmmax", 4096, "check --set transports=shm", 1).says("FAILED  shm: opening").says("ipcs -lm");
+}
+
+#[test]
+fn denied_single_copy_is_a_warning_and_no_failure() {
+    // The filter binds this test's thread and its children. The model needs the call, so they run without it.
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let calls = [(libc::SYS_process_vm_readv, Vec::new())];
+    let filter = SeccompFilter::new(calls.into(), SeccompAction::Allow, refuse, ARCH.try_into().unwrap()).unwrap();
+    let denied = || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        for subcommand in ["info", "check"] {
+            let mut command = std::process::Command::new(crate::RUSTMX);
+            finish(command.args([subcommand, "--set", "transports=shm"]), 0).says("single copy is denied");
+        }
+    };
+    std::thread::spawn(denied).join().unwrap();
+}
