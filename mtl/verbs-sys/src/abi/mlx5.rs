@@ -155,7 +155,6 @@ c_constants! {
     u32 {
         MLX5_INLINE_SEG = 1 << 31,
         MLX5_EXTENDED_UD_AV = 1 << 31,
-        MLX5_INVALID_LKEY = 0x100,
         MLX5DV_DCTYPE_DCT = 1,
         MLX5DV_DCTYPE_DCI = 2,
     }
