@@ -5,7 +5,6 @@
 use std::hint::black_box;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use std::thread;
-use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use rustmx_datatype::{Layout, Plan};
@@ -189,14 +188,5 @@ fn fixed_costs(criterion: &mut Criterion) {
     }
 }
 
-criterion_group! {
-    name = benches;
-    // There are many cases, and each settles within milliseconds.
-    config = Criterion::default()
-        .warm_up_time(Duration::from_millis(20))
-        .measurement_time(Duration::from_millis(100))
-        .sample_size(20)
-        .nresamples(2000);
-    targets = messages, rings, fixed_costs
-}
+criterion_group!(name = benches; config = rustmx_benches::quick(); targets = messages, rings, fixed_costs);
 criterion_main!(benches);

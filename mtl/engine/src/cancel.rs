@@ -29,7 +29,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             Stage::Streaming { .. } | Stage::Streamed => {}
         }
         self.settle();
-        if self.state.peers[peer].route.is_some_and(|route| route.same_process) {
+        if self.state.peers.route(peer).is_some_and(|route| route.same_process) {
             // One round for the request, and one for the answer.
             self.progress_aside();
             self.progress_aside();

@@ -123,11 +123,10 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// The route to a peer, made on first use. `None` if the peer has failed, now or before.
     #[inline]
     pub(crate) fn route(&mut self, to: PeerId) -> Option<Route> {
-        let peer = &self.state.peers[to];
-        if peer.health != Health::Sound {
+        if self.state.peers[to].health != Health::Sound {
             return None;
         }
-        peer.route.or_else(|| self.connect(to))
+        self.state.peers.route(to).or_else(|| self.connect(to))
     }
 
     #[cold]
@@ -137,12 +136,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         match peers.directory.address(name).and_then(|address| self.transport.connect(to, name, &address)) {
             Ok(route) => {
                 tracing::info!("{} by {}", peers.describe(to), self.transport.explain());
-                peers[to].route = Some(route);
+                peers.set_route(to, route);
                 peers[to].stats_row = self.state.stats.row(route.transport);
             }
             Err(reason) => self.state.fail(to, Health::Failed, format_args!("is unreachable: {reason}")),
         }
-        self.state.peers[to].route
+        self.state.peers.route(to)
     }
 }
 

@@ -11,8 +11,8 @@ use crate::wire::Control;
 
 pub struct Peer {
     pub name: PeerName,
-    /// Known from the first frame that we send.
-    pub route: Option<Route>,
+    /// Its place in `Peers::routes`, from the first frame that we send.
+    route: Option<u16>,
     /// What short sends may still spend before one must take the long path and poll.
     /// Zero while anything else stands in their way.
     pub allowance: u32,
@@ -66,6 +66,8 @@ impl Backlog {
 pub struct Peers {
     peers: Vec<Peer>,
     ids: HashMap<PeerName, PeerId>,
+    /// Few differ, so peers share them.
+    routes: Vec<Route>,
     /// Exactly those with a backlog, so that progress never visits an idle peer.
     pub backlogged: Vec<PeerId>,
     /// An emptied backlog, kept so that a reply needs no allocation.
@@ -77,7 +79,7 @@ pub struct Peers {
 impl Peers {
     pub fn new(directory: Box<dyn Directory>) -> Self {
         let (ids, failures) = (HashMap::new(), HashMap::new());
-        Self { peers: Vec::new(), ids, backlogged: Vec::new(), spare: None, failures, directory }
+        Self { peers: Vec::new(), ids, routes: Vec::new(), backlogged: Vec::new(), spare: None, failures, directory }
     }
 
     #[inline]
@@ -98,6 +100,18 @@ impl Peers {
             });
             PeerId(self.peers.len() as u32 - 1)
         })
+    }
+
+    #[inline]
+    pub fn route(&self, peer: PeerId) -> Option<Route> {
+        self[peer].route.map(|route| self.routes[usize::from(route)])
+    }
+
+    pub fn set_route(&mut self, peer: PeerId, route: Route) {
+        if !self.routes.contains(&route) {
+            self.routes.push(route);
+        }
+        self[peer].route = self.routes.iter().position(|&known| known == route).map(|place| place as u16);
     }
 
     pub fn describe(&mut self, peer: PeerId) -> String {

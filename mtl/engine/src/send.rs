@@ -62,7 +62,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let row = peer.stats_row;
         let header = ShortHeader::words(envelope);
         let sent = if payload.len() <= TINY {
-            self.send_whole(to, header, payload, buffer::copy_short)
+            self.send_whole(
+                to,
+                header,
+                payload,
+                #[inline(always)]
+                |from, to| buffer::copy_short(from, to),
+            )
         } else {
             self.send_medium(to, header, payload)
         };

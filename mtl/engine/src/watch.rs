@@ -87,7 +87,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             if idle >= ROUND / 2 {
                 self.route(peer);
             }
-            if self.state.peers[peer].route.is_some() && self.state.peers[peer].health == Health::Sound {
+            if self.state.peers.route(peer).is_some() && self.state.peers[peer].health == Health::Sound {
                 self.transport.check(peer);
             }
         }

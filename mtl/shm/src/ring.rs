@@ -254,20 +254,32 @@ impl Popped<'_> {
 pub struct Consumer<'a, const SLOTS: usize> {
     ring: Ring<'a, SLOTS>,
     tail: Position,
-    returned: Position,
+    /// The tail's.
+    slot: &'a Slot,
+    /// Each return of credit takes a line from the producer, so it waits until the tail reaches this slot.
+    credit_due: u32,
+    returned_data: u32,
 }
 
 impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
+    const BATCH: u32 = (SLOTS as u32).div_ceil(4);
+
     /// # Safety
     /// Nobody else consumes from the ring while this lives, and the last who did returned all credit.
     pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
         let tail = ring.credit();
-        Self { ring, tail, returned: tail }
+        Self {
+            ring,
+            tail,
+            slot: ring.slot(tail.slot),
+            credit_due: tail.slot.wrapping_add(Self::BATCH),
+            returned_data: tail.data,
+        }
     }
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.ring.slot(self.tail.slot).stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
+        self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
 
     #[inline(always)]
@@ -277,7 +289,7 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
 
     #[inline(always)]
     pub fn pop<R>(&mut self, reader: impl FnOnce(Popped) -> R) -> Option<R> {
-        let slot = self.ring.slot(self.tail.slot);
+        let slot = self.slot;
         let stamp = slot.stamp.load(Acquire); // Pairs with `Ring::publish`.
         if stamp as u32 != self.tail.slot.wrapping_add(1) {
             return None;
@@ -285,8 +297,8 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         let flagged = (stamp >> 32) as u32;
         let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
         let len = (flagged & !(MARKER | OUTSIDE)) as usize;
-        let (area, range) = if flagged & OUTSIDE == 0 {
-            (slot.body.area(), 0..if len <= INLINE { len } else { 0 })
+        let (area, range) = if flagged & !MARKER <= INLINE as u32 {
+            (slot.body.area(), 0..len)
         } else {
             // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
             let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
@@ -295,6 +307,10 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
                 prefetch_to_read(self.ring.data.address(start + line));
             }
             self.tail.data = (extent >> 32) as u32;
+            // Whatever is not returned leaves room for any frame.
+            if self.tail.data.wrapping_sub(self.returned_data) >= CREDIT_BYTES.min(self.ring.data.len() / 8) {
+                self.credit_due = stamp as u32;
+            }
             (self.ring.data, start..if len <= self.ring.data.len() as usize - start { start + len } else { start })
         };
         // SAFETY: as above, for the data too; and the range was checked against its area.
@@ -306,23 +322,21 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
     #[inline(always)]
     fn advance(&mut self) {
         self.tail.slot = self.tail.slot.wrapping_add(1);
-        // Each return takes a line from the producer, so it waits for a batch. The rest of the ring takes any frame.
-        if self.tail.slot.wrapping_sub(self.returned.slot) >= (SLOTS as u32).div_ceil(4)
-            || self.tail.data.wrapping_sub(self.returned.data) >= CREDIT_BYTES.min(self.ring.data.len() / 8)
-        {
+        self.slot = self.ring.slot(self.tail.slot);
+        if self.tail.slot == self.credit_due {
             self.return_credit();
         }
     }
 
     #[inline]
     pub fn return_credit(&mut self) {
-        self.returned = self.tail;
+        (self.credit_due, self.returned_data) = (self.tail.slot.wrapping_add(Self::BATCH), self.tail.data);
         self.ring.head.credit.0.store(self.tail.bits(), Release); // Pairs with `Ring::credit`.
     }
 
     /// Passes over the next slot if its claimant has died without publishing it.
     pub fn skip_abandoned(&mut self, is_dead: impl FnOnce(u32) -> bool) {
-        let stamp = &self.ring.slot(self.tail.slot).stamp;
+        let stamp = &self.slot.stamp;
         let claim = stamp.load(Relaxed);
         // It may have published between our look and its death, so we look again.
         if claim != 0 && claim as u32 == self.tail.slot && is_dead((claim >> 32) as u32) && stamp.load(Acquire) == claim

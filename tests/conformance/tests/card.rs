@@ -2,6 +2,7 @@
 
 use rustmx::internal::Router;
 use rustmx_conformance::{Fabric, every_rule, routers};
+use rustmx_transport::Transport;
 
 const TRANSPORTS: [&str; 5] = ["rc_mlx5", "dc_mlx5", "ud_mlx5", "rc_verbs", "ud_verbs"];
 
@@ -20,3 +21,16 @@ every_rule!(dc_mlx5: Card<1>);
 every_rule!(ud_mlx5: Card<2>);
 every_rule!(rc_verbs: Card<3>);
 every_rule!(ud_verbs: Card<4>);
+
+#[test]
+fn every_counter_is_known_to_the_component() {
+    let known = rustmx::internal::counter_names();
+    for transport in TRANSPORTS {
+        let mut reported = 0;
+        routers(transport, 1)[0].counters(&mut |name, _| {
+            assert!(known.iter().any(|known| known == name), "{transport} reports {name}");
+            reported += 1;
+        });
+        assert!(reported > 0);
+    }
+}

@@ -40,13 +40,19 @@ impl Contexts {
         self.0.get_mut(id as usize)?.as_deref_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     fn get(&mut self, id: u32) -> &mut Context {
-        if self.0.len() <= id as usize {
-            assert!(id <= MAX_CONTEXT, "context {id} is past the limit of {MAX_CONTEXT}");
-            self.0.resize_with(id as usize + 1, || None);
+        if self.existing(id).is_none() {
+            self.create(id);
         }
-        self.0[id as usize].get_or_insert_default()
+        self.existing(id).expect("just created")
+    }
+
+    #[cold]
+    fn create(&mut self, id: u32) {
+        assert!(id <= MAX_CONTEXT, "context {id} is past the limit of {MAX_CONTEXT}");
+        self.0.resize_with(self.0.len().max(id as usize + 1), || None);
+        self.0[id as usize] = Some(Box::default());
     }
 }
 
