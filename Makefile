@@ -3,7 +3,6 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 RUSTMX_COMPONENT_DIR := $(TARGET)/component
 COMPONENT := mca_mtl_rustmx.so
-RDMA := rc_mlx5 dc_mlx5 ud_mlx5 rc_verbs ud_verbs
 export MPICC CARGO RUSTMX_COMPONENT_DIR
 
 .PHONY: component demo test lint bench

@@ -17,11 +17,12 @@ const MOST_BYTES: usize = 64 << 20;
 /// Compiling costs about what the convertor spends on this many bytes, and as much again for each entry.
 const COMPILE_COST: usize = 16 << 10;
 const COMPILE_COST_PER_ENTRY: usize = 256;
+/// What each use of the convertor costs beside its bytes, in the same measure.
+const CALL_COST: usize = 4 << 10;
 
-// What a type's note may hold, beside a ticket.
-const UNUSED: u64 = 0;
-const USED_ONCE: u64 = 1;
-const UNPLANNABLE: u64 = 2;
+// A type's note is a ticket, or this, or else what the convertor has spent on the type so far.
+const UNPLANNABLE: u64 = TICKET - 1;
+const TICKET: u64 = 1 << 63;
 
 /// Outlives the cache, as predefined types do when MPI is started again.
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
@@ -42,6 +43,7 @@ pub struct Plans {
 
 impl Plans {
     /// The type's plan for a message of `len` bytes, or `None` if the convertor should move it.
+    #[inline]
     pub fn get(
         &mut self,
         note: &mut u64,
@@ -50,7 +52,8 @@ impl Plans {
         size: usize,
         len: usize,
     ) -> Option<Rc<Plan>> {
-        if let Some(Some(cached)) = self.places.get_mut(*note as usize % MOST_PLANS)
+        if *note & TICKET != 0
+            && let Some(Some(cached)) = self.places.get_mut(*note as usize % MOST_PLANS)
             && cached.ticket == *note
         {
             cached.recent = true;
@@ -59,13 +62,24 @@ impl Plans {
         if *note == UNPLANNABLE {
             return None;
         }
-        // A type that is new, or was pushed out, may never come again: only a long message repays a plan at once.
-        if *note != USED_ONCE && len < COMPILE_COST + entries.len() * COMPILE_COST_PER_ENTRY {
-            debug_assert!(*note == UNUSED || *note >= MOST_PLANS as u64);
-            *note = USED_ONCE;
+        // A type may never come again, so it gets a plan only once the convertor would have cost as much.
+        let spent = if *note & TICKET == 0 { *note } else { 0 }.saturating_add((len + CALL_COST) as u64);
+        if spent < (COMPILE_COST + entries.len() * COMPILE_COST_PER_ENTRY) as u64 {
+            *note = spent;
             return None;
         }
-        let plan = layout(&mut entries, 0).and_then(|layout| Plan::compile(&layout, extent).ok());
+        self.compile(note, &mut entries, extent, size)
+    }
+
+    #[cold]
+    fn compile(
+        &mut self,
+        note: &mut u64,
+        entries: &mut impl Iterator<Item = Entry>,
+        extent: isize,
+        size: usize,
+    ) -> Option<Rc<Plan>> {
+        let plan = layout(entries, 0).and_then(|layout| Plan::compile(&layout, extent).ok());
         let plan = plan.filter(|plan| plan.size() == size).map(Rc::new);
         *note = plan.clone().map_or(UNPLANNABLE, |plan| self.insert(plan));
         plan
@@ -82,7 +96,7 @@ impl Plans {
         } else {
             self.vacate()
         };
-        let ticket = NEXT_SERIAL.fetch_add(1, Relaxed) * MOST_PLANS as u64 + place as u64;
+        let ticket = TICKET + NEXT_SERIAL.fetch_add(1, Relaxed) * MOST_PLANS as u64 + place as u64;
         self.places[place] = Some(Cached { ticket, plan, recent: false });
         ticket
     }
@@ -128,11 +142,11 @@ mod tests {
     }
 
     #[test]
-    fn a_short_message_compiles_only_when_its_type_comes_again() {
+    fn a_short_message_compiles_only_when_its_type_keeps_coming() {
         let (mut plans, mut note) = (Plans::default(), 0);
-        assert!(column(&mut plans, &mut note, 4, 32).is_none());
-        let second = column(&mut plans, &mut note, 4, 32).unwrap();
-        assert!(Rc::ptr_eq(&second, &column(&mut plans, &mut note, 4, 32).unwrap()));
+        assert!((0..4).all(|_| column(&mut plans, &mut note, 4, 32).is_none()));
+        let fifth = column(&mut plans, &mut note, 4, 32).unwrap();
+        assert!(Rc::ptr_eq(&fifth, &column(&mut plans, &mut note, 4, 32).unwrap()));
     }
 
     #[test]

@@ -196,7 +196,7 @@ fn trial(seed: usize, depth: usize) {
     assert!(sample == pattern::generate(sample.len(), seed), "the generator made a receive type that overlaps");
     let most = |datatype: &Datatype| LARGEST_SPAN / (width(datatype) as usize).max(1) * datatype.size();
     let large = scaled(random.usize(20_000..300_000)).min(most(&sent)).min(most(&received)) / sent.size();
-    for count in [1, 1, random.usize(2..40).min(large), large, 1] {
+    for count in [1, random.usize(2..40).min(large), large, random.usize(2..40).min(large), 1, 1] {
         let room = (count * sent.size()).div_ceil(received.size()) + random.usize(0..3);
         step!("seed {seed}, {count} elements of {} bytes into {room} of {}", sent.size(), received.size());
         transfer(&sent.times(count), &received.times(room), &mut random);

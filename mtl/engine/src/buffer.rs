@@ -75,7 +75,7 @@ pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
     let mut position =
         to.as_mut_slice().filter(|_| wanted > 0).map_or(0, |out| from.pack(0, &mut out[..wanted], Stores::Cached));
     if position < wanted {
-        let mut bounce = [0; BOUNCE];
+        let mut bounce = vec![0; BOUNCE.min(from.size() - position)];
         while position < wanted {
             let len = from.pack(position, &mut bounce[..BOUNCE.min(from.size() - position)], Stores::Cached);
             unpack_clipped(to, position, &bounce[..len]);

@@ -53,57 +53,49 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Sends a short message in standard mode if it can go at once. If not, nothing has happened.
     #[inline(always)]
     pub fn try_send(&mut self, to: PeerId, envelope: Envelope, payload: &[u8]) -> bool {
-        let peer = &mut self.state.peers[to];
-        if payload.len() > peer.short_limit as usize {
-            return false;
-        }
-        let Some(allowance) = peer.allowance.checked_sub((payload.len() + MESSAGE_COST) as u32) else { return false };
-        peer.allowance = allowance;
-        let row = peer.stats_row;
         let header = ShortHeader::words(envelope);
-        let sent = if payload.len() <= TINY {
-            self.send_whole(
-                to,
-                header,
-                payload,
-                #[inline(always)]
-                |from, to| buffer::copy_short(from, to),
-            )
-        } else {
-            self.send_medium(to, header, payload)
-        };
-        if sent {
-            self.state.stats.count(row, Protocol::Eager, payload.len());
+        if payload.len() > TINY {
+            return self.try_send_medium(to, header, payload);
         }
-        sent
+        self.try_send_with(
+            to,
+            header,
+            payload.len(),
+            #[inline(always)]
+            |body| buffer::copy_short(payload, body),
+        )
     }
 
     #[inline(never)]
-    fn send_medium(&mut self, to: PeerId, header: (u32, u64), payload: &[u8]) -> bool {
+    fn try_send_medium(&mut self, to: PeerId, header: (u32, u64), payload: &[u8]) -> bool {
         let stores = self.transport.stores(to);
-        self.send_whole(to, header, payload, |from, to| buffer::copy_with(stores, from, to))
+        self.try_send_with(to, header, payload.len(), |body| buffer::copy_with(stores, payload, body))
     }
 
     #[inline(always)]
-    fn send_whole(
-        &mut self,
-        to: PeerId,
-        header: (u32, u64),
-        payload: &[u8],
-        copy: impl FnOnce(&[u8], &mut [u8]),
-    ) -> bool {
+    fn try_send_with(&mut self, to: PeerId, header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let peer = &mut self.state.peers[to];
+        if len > peer.short_limit as usize {
+            return false;
+        }
+        let Some(allowance) = peer.allowance.checked_sub((len + MESSAGE_COST) as u32) else { return false };
+        peer.allowance = allowance;
+        let row = peer.stats_row;
         let sent = self.transport.send_with(
             to,
-            size_of::<ShortHeader>() + payload.len(),
+            size_of::<ShortHeader>() + len,
             #[inline(always)]
             move |frame| {
                 let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
-                copy(payload, body);
+                fill(body);
                 front[..4].copy_from_slice(&header.0.to_le_bytes());
                 front[4..].copy_from_slice(&header.1.to_le_bytes());
-                size_of::<ShortHeader>() + payload.len()
+                size_of::<ShortHeader>() + len
             },
         );
+        if sent.is_ok() {
+            self.state.stats.count(row, Protocol::Eager, len);
+        }
         sent.is_ok()
     }
 
@@ -113,6 +105,14 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             self.state.complete(buffer, Outcome::Failed(to));
             return SendId(0);
         };
+        // A short message that is not contiguous needs no entry in any table either.
+        if mode == Mode::Standard && !route.same_process && buffer.as_slice().is_none() {
+            let (stores, len) = (self.transport.stores(to), buffer.size());
+            if self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores)) {
+                self.state.complete(buffer, Outcome::Sent);
+                return SendId(0);
+            }
+        }
         let peer = &mut self.state.peers[to];
         let spent = buffer.size().saturating_add(MESSAGE_COST);
         peer.allowance = (peer.allowance as usize).saturating_sub(spent) as u32;
