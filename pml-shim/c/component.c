@@ -1,12 +1,11 @@
-/* The component: its parameters, its selection, its start and its end. */
+/* The component: its selection, its start and its end. */
 #include "shim.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include "ompi/mca/mtl/base/base.h"
-#include "ompi/mca/rte/rte.h"
 #include "opal/runtime/opal_progress.h"
-#include "opal/util/argv.h"
 
 /* Above every PML of Open MPI's own, so that naming rustmx is enough. */
 enum { NAMED_PRIORITY = 100 };
@@ -14,8 +13,7 @@ enum { NAMED_PRIORITY = 100 };
 enum { SECONDS_TO_ABORT = 3 };
 
 bool shim_threaded;
-static char **settings;
-static bool in_use;
+bool shim_in_use;
 
 static const RustmxHost host = {
     .complete = shim_complete,
@@ -29,60 +27,60 @@ static const RustmxHost host = {
 };
 
 /* Most faults strike every rank alike. The first rank speaks at once, and the others only if the job outlives it. */
-static void give_up(const char *why)
+static void wait_to_speak(bool first_in_job, bool first_on_node)
+{
+    if (!first_in_job) sleep(SECONDS_TO_ABORT * (first_on_node ? 1 : 2));
+}
+
+static void say(const char *what, const char *why)
 {
     char who[320];
-    if (OMPI_PROC_MY_NAME->vpid != 0) sleep(SECONDS_TO_ABORT * (ompi_process_info.my_local_rank == 0 ? 1 : 2));
     shim_describe(shim_name(*OMPI_PROC_MY_NAME), who, sizeof who);
-    fprintf(stderr, "rustmx: %s: cannot start: %s\n", who, why);
+    fprintf(stderr, "rustmx: %s: %s%s\n", who, what, why);
+}
+
+static void give_up(const char *why)
+{
+    wait_to_speak(OMPI_PROC_MY_NAME->vpid == 0, ompi_process_info.my_local_rank == 0);
+    rustmx_release_warnings("");
+    say("cannot start: ", why);
     ompi_rte_abort(1, NULL);
 }
 
 /* A component that loses the selection is started and stopped too, but only the winner is given processes. */
 static int add_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **procs)
 {
-    if (in_use) return OMPI_SUCCESS;
-    in_use = true;
+    if (shim_in_use) return OMPI_SUCCESS;
+    shim_in_use = true;
+    shim_release_warnings();
     shim_wrap_bsend_init();
     return opal_progress_register(rustmx_progress);
 }
 
 static int del_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **procs)
 {
-#ifdef OMPI_PROC_ENDPOINT_TAG_MTL
-    for (size_t i = 0; i < count; i++) procs[i]->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] = NULL;
-#endif
-    return OMPI_SUCCESS;
-}
-
-static int add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
-{
-    rustmx_open_context(shim_context(comm));
-    return OMPI_SUCCESS;
-}
-
-static int del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
-{
-    rustmx_close_context(shim_context(comm));
     return OMPI_SUCCESS;
 }
 
 static int finalize(mca_mtl_base_module_t *mtl)
 {
-    if (in_use) {
+    if (shim_in_use) {
         opal_progress_unregister(rustmx_progress);
         shim_unwrap_bsend_init();
     }
-    in_use = false;
+    shim_in_use = false;
     rustmx_stop();
     shim_unwatch_memory();
     return OMPI_SUCCESS;
 }
 
 static mca_mtl_base_module_t module = {
-    .mtl_max_contextid = (1 << 24) - 1,
+    .mtl_max_contextid = SHIM_INDEXED_CONTEXTS - 1,
     .mtl_max_tag = INT32_MAX,
     .mtl_request_size = sizeof(request_t) - sizeof(mca_mtl_request_t),
+#if SHIM_SESSIONS
+    .mtl_flags = MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID,
+#endif
     .mtl_add_procs = add_procs,
     .mtl_del_procs = del_procs,
     .mtl_finalize = finalize,
@@ -93,23 +91,14 @@ static mca_mtl_base_module_t module = {
     .mtl_imrecv = shim_imrecv,
     .mtl_improbe = shim_improbe,
     .mtl_cancel = shim_cancel,
-    .mtl_add_comm = add_comm,
-    .mtl_del_comm = del_comm,
+    .mtl_add_comm = shim_add_comm,
+    .mtl_del_comm = shim_del_comm,
 };
 
-/* All are strings, so that one parser, in Rust, words every error. */
-static int register_settings(void)
+static int register_variables(void)
 {
-    size_t count = rustmx_setting_count();
-    if (!settings && !(settings = calloc(count, sizeof *settings))) return OMPI_ERR_OUT_OF_RESOURCE;
-    for (size_t i = 0; i < count; i++) {
-        RustmxSetting setting = rustmx_setting(i);
-        settings[i] = (char *)setting.fallback;
-        mca_base_component_var_register(&mca_mtl_rustmx_component.mtl_version, setting.name, setting.help,
-                                        MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_1,
-                                        MCA_BASE_VAR_SCOPE_READONLY, &settings[i]);
-    }
-    return OMPI_SUCCESS;
+    if (!shim_misfit()) shim_register_counters();
+    return shim_register_settings();
 }
 
 /* A list that excludes components names none, and one that includes them has filtered us out unless it names us. */
@@ -124,34 +113,85 @@ static bool spans_nodes(void)
     return (size_t)ompi_process_info.num_local_peers + 1 < ompi_process_info.num_procs;
 }
 
+/* Launchers tell a process its rank in the environment. A process with none is alone. */
+static bool is_zero_or_unset(const char *variable)
+{
+    const char *value = getenv(variable);
+    return !value || strcmp(value, "0") == 0;
+}
+
+/* Another Open MPI has loaded us, so its idea of this process is not to be read. A raised priority may be meant for
+ * the right Open MPI, since all read the same files, and so it does not stop the job. */
+static int decline_foreign(const char *misfit)
+{
+    Dl_info self = {.dli_fname = "it"};
+    dladdr(&mca_mtl_rustmx_component, &self);
+    char why[PATH_MAX];
+    snprintf(why, sizeof why, "%s was built for %s. Build one for this Open MPI with `make install MPICC=... PREFIX=...`",
+             self.dli_fname, misfit);
+    bool first = is_zero_or_unset("PMIX_RANK");
+    if (job_names_us()) {
+        wait_to_speak(first, is_zero_or_unset("OMPI_COMM_WORLD_LOCAL_RANK"));
+        fprintf(stderr, "rustmx: cannot start: %s\n", why);
+        exit(1);
+    }
+    RustmxTrouble ignored;
+    if (first && rustmx_priority((const char *const *)shim_settings, &ignored) > 0)
+        fprintf(stderr, "rustmx: not used, despite mtl_rustmx_priority: %s\n", why);
+    return OMPI_ERR_NOT_AVAILABLE;
+}
+
+/* The one misspelling that keeps rustmx from running, and so from checking the others. */
+static void report_misspelt_priority(const char *name)
+{
+    RustmxTrouble trouble;
+    if (rustmx_resembles_priority(name, &trouble)) say("not used: ", trouble.text);
+}
+
 static int query(mca_base_module_t **chosen, int *priority)
 {
     RustmxTrouble trouble;
-    *priority = rustmx_priority((const char *const *)settings, &trouble);
+    *chosen = NULL;
+    const char *misfit = shim_misfit();
+    if (misfit) return decline_foreign(misfit);
+    *priority = rustmx_priority((const char *const *)shim_settings, &trouble);
     if (trouble.text[0]) give_up(trouble.text);
     if (*priority == 0 && job_names_us()) *priority = NAMED_PRIORITY;
+    if (*priority == 0 && OMPI_PROC_MY_NAME->vpid == 0) shim_each_parameter(report_misspelt_priority);
     /* Then ob1 runs it, over TCP. */
-    if (*priority > 0 && !job_names_us() && spans_nodes() && !rustmx_has_network((const char *const *)settings))
+    if (*priority > 0 && !job_names_us() && spans_nodes() && !rustmx_has_network((const char *const *)shim_settings))
         *priority = 0;
     *chosen = *priority > 0 ? (mca_base_module_t *)&module : NULL;
     return *chosen ? OMPI_SUCCESS : OMPI_ERR_NOT_AVAILABLE;
 }
 
+#if OMPI_MAJOR_VERSION == 4
 static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads)
 {
+#else
+static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool *takes_device_buffers)
+{
+    *takes_device_buffers = false;
+    /* The argument tells only of MPI_Init_thread, and not of a session. */
+    mpi_threads |= opal_using_threads();
+#endif
     shim_threaded = progress_threads || mpi_threads;
     RustmxTrouble trouble;
     RustmxJob job = {
         .name = shim_name(*OMPI_PROC_MY_NAME),
         .node = ompi_process_info.nodename,
+        .folder = ompi_process_info.job_session_dir,
         .size = ompi_process_info.num_procs,
         .local_rank = ompi_process_info.my_local_rank,
         .spans_nodes = spans_nodes(),
         .threaded = shim_threaded,
         .watch_memory = shim_watch_memory,
-        .settings = (const char *const *)settings,
+        .settings = (const char *const *)shim_settings,
     };
-    if (!rustmx_start(&job, &host, shim_publish, &trouble)) give_up(trouble.text);
+    bool started = rustmx_start(&job, &host, shim_publish, &trouble);
+    shim_each_parameter(rustmx_check_name);
+    if (!started) give_up(trouble.text);
+    shim_publish_warnings();
     return &module;
 }
 
@@ -161,7 +201,7 @@ __attribute__((visibility("default"))) mca_mtl_base_component_2_0_0_t mca_mtl_ru
         .mca_component_name = "rustmx",
         MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
         .mca_query_component = query,
-        .mca_register_component_params = register_settings,
+        .mca_register_component_params = register_variables,
     },
     .mtl_init = init,
 };

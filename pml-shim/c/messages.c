@@ -40,12 +40,8 @@ static inline data_t data_to_send(opal_convertor_t *convertor)
 
 static inline uint32_t peer_of(ompi_communicator_t *comm, int rank)
 {
-#if defined(OMPI_PROC_ENDPOINT_TAG_MTL) && !OMPI_GROUP_SPARSE
-    ompi_proc_t *proc = comm->c_remote_group->grp_proc_pointers[rank];
-    if (OPAL_LIKELY(!ompi_proc_is_sentinel(proc) && proc->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL]))
-        return (uint32_t)((uintptr_t)proc->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] - 1);
-#endif
-    return shim_meet(comm, rank);
+    uint32_t known = __atomic_load_n(&shim_peers(comm)[rank], __ATOMIC_RELAXED);
+    return OPAL_LIKELY(known) ? known - 1 : shim_meet(comm, rank);
 }
 
 static inline RustmxLabel label_of(const ompi_communicator_t *comm, int source, int tag)

@@ -1,11 +1,19 @@
 /* Names, addresses and descriptions of processes. Each is looked up on first use, since Open MPI announces only some. */
 #include "shim.h"
 
-#include "ompi/mca/rte/rte.h"
+#if OMPI_MAJOR_VERSION == 4
 #include "opal/mca/pmix/pmix.h"
+#else
+#include "opal/mca/pmix/pmix-internal.h"
+#define OPAL_PMIX_GLOBAL PMIX_GLOBAL
+#define OPAL_PMIX_HOSTNAME PMIX_HOSTNAME
+#undef OPAL_STRING
+#define OPAL_STRING PMIX_STRING
+#endif
 
 /* With no version in it, so that another release finds our address and can say how it differs. */
 static char address_key[] = "mtl.rustmx";
+static char warnings_key[] = "mtl.rustmx.warnings";
 
 uint64_t shim_name(opal_process_name_t name)
 {
@@ -21,9 +29,7 @@ uint32_t shim_meet(ompi_communicator_t *comm, int rank)
 {
     ompi_proc_t *proc = ompi_comm_peer_lookup(comm, rank);
     uint32_t peer = rustmx_peer(shim_name(proc->super.proc_name));
-#ifdef OMPI_PROC_ENDPOINT_TAG_MTL
-    proc->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] = (void *)((uintptr_t)peer + 1);
-#endif
+    __atomic_store_n(&shim_peers(comm)[rank], peer + 1, __ATOMIC_RELAXED);
     return peer;
 }
 
@@ -47,6 +53,31 @@ size_t shim_address(uint64_t name, uint8_t *out, size_t room)
     return len;
 }
 
+/* Even if there are none, since a look-up would wait for a missing key. */
+void shim_publish_warnings(void)
+{
+    if (OMPI_PROC_MY_NAME->vpid != 0) return;
+    RustmxTrouble warnings;
+    rustmx_held_warnings(&warnings);
+    int result;
+    OPAL_MODEX_SEND_STRING(result, OPAL_PMIX_GLOBAL, warnings_key, warnings.text, strlen(warnings.text) + 1);
+    (void)result; /* At worst, each node repeats them. */
+}
+
+/* Prints the warnings of the start, but for those that the first rank prints. */
+void shim_release_warnings(void)
+{
+    RustmxTrouble ours;
+    rustmx_held_warnings(&ours);
+    opal_process_name_t first = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = 0};
+    uint8_t *said = NULL;
+    size_t len = 0;
+    int result = OPAL_ERR_NOT_FOUND;
+    if (ours.text[0] && OMPI_PROC_MY_NAME->vpid != 0) OPAL_MODEX_RECV_STRING(result, warnings_key, &first, &said, &len);
+    rustmx_release_warnings(result == OPAL_SUCCESS && len > 0 ? (char *)said : "");
+    free(said);
+}
+
 void shim_describe(uint64_t name, char *out, size_t room)
 {
     opal_process_name_t process = process_name(name);
@@ -64,7 +95,7 @@ void shim_describe(uint64_t name, char *out, size_t room)
 
 bool shim_member(uint32_t context, uint32_t rank, uint64_t *name)
 {
-    ompi_communicator_t *comm = ompi_comm_lookup(context);
+    ompi_communicator_t *comm = shim_communicator(context);
     if (!comm || !comm->c_remote_group || ompi_comm_peer_invalid(comm, (int)rank)) return false;
     *name = shim_name(ompi_comm_peer_lookup(comm, (int)rank)->super.proc_name);
     return true;

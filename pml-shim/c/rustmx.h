@@ -57,6 +57,11 @@ typedef uint8_t RustmxProbed;
 
 typedef struct {
   const char *name;
+  bool is_peak;
+} RustmxCounter;
+
+typedef struct {
+  const char *name;
   const char *fallback;
   const char *help;
 } RustmxSetting;
@@ -68,6 +73,7 @@ typedef struct {
 typedef struct {
   uint64_t name;
   const char *node;
+  const char *folder;
   size_t size;
   size_t local_rank;
   bool spans_nodes;
@@ -118,11 +124,23 @@ typedef struct {
   int32_t tag;
 } RustmxLabel;
 
+RustmxCounter rustmx_counter(size_t index);
+
+uint64_t rustmx_counter_value(size_t index, bool running);
+
 size_t rustmx_setting_count(void);
 
 RustmxSetting rustmx_setting(size_t index);
 
 uint16_t rustmx_priority(const char *const *texts, RustmxTrouble *trouble);
+
+void rustmx_check_name(const char *name);
+
+bool rustmx_resembles_priority(const char *name, RustmxTrouble *trouble);
+
+void rustmx_held_warnings(RustmxTrouble *warnings);
+
+void rustmx_release_warnings(const char *said);
 
 bool rustmx_has_network(const char *const *texts);
 
@@ -132,6 +150,8 @@ bool rustmx_start(const RustmxJob *job,
                   const RustmxHost *host,
                   bool (*publish)(const uint8_t *address, size_t len),
                   RustmxTrouble *trouble);
+
+void rustmx_allow_threads(void);
 
 void rustmx_stop(void);
 

@@ -8,7 +8,18 @@
 #include "ompi/proc/proc.h"
 #include "opal/datatype/opal_convertor.h"
 
+#if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
+#include "ompi/mca/rte/rte.h"
+#elif OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
+#include "ompi/runtime/ompi_rte.h"
+#else
+#error "rustmx supports Open MPI 4.1 and 5.0 only"
+#endif
+
 #include "rustmx.h"
+
+/* Earlier releases give extended ids to derived communicators too, which contexts.c could not number. */
+#define SHIM_SESSIONS (OMPI_MAJOR_VERSION == 5 && OMPI_RELEASE_VERSION >= 7)
 
 _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "the engine takes wildcards as they are");
 
@@ -26,6 +37,25 @@ typedef struct {
 /* component.c */
 extern mca_mtl_base_component_2_0_0_t mca_mtl_rustmx_component;
 extern bool shim_threaded;
+extern bool shim_in_use;
+
+/* fit.c */
+const char *shim_misfit(void);
+
+/* parameters.c */
+extern char **shim_settings;
+int shim_register_settings(void);
+void shim_each_parameter(void (*visit)(const char *name));
+
+/* counters.c */
+void shim_register_counters(void);
+
+/* contexts.c */
+/* Communicators made from groups are numbered above the others, whose limit is still twice ob1's. */
+enum { SHIM_CONTEXTS = 1 << 24, SHIM_INDEXED_CONTEXTS = SHIM_SESSIONS ? 1 << 17 : SHIM_CONTEXTS };
+int shim_add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm);
+int shim_del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm);
+ompi_communicator_t *shim_communicator(uint32_t context);
 
 /* messages.c */
 int shim_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
@@ -58,6 +88,8 @@ uint32_t shim_meet(ompi_communicator_t *comm, int rank);
 bool shim_publish(const uint8_t *address, size_t len);
 size_t shim_address(uint64_t name, uint8_t *out, size_t room);
 void shim_describe(uint64_t name, char *out, size_t room);
+void shim_publish_warnings(void);
+void shim_release_warnings(void);
 bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 
 /* memory.c */
@@ -70,10 +102,24 @@ void shim_unwrap_bsend_init(void);
 
 static inline uint32_t shim_context(const ompi_communicator_t *comm)
 {
+#if OMPI_MAJOR_VERSION == 4
     return comm->c_contextid;
+#else
+    return (uint32_t)(uintptr_t)comm->c_mtl_comm;
+#endif
+}
+
+/* For each rank, the engine's id for it plus one, or zero until it is first sent to. cm has no use for this field. */
+static inline uint32_t *shim_peers(const ompi_communicator_t *comm)
+{
+    return (uint32_t *)comm->c_pml_comm;
 }
 
 static inline bool shim_on_device(const opal_convertor_t *convertor)
 {
+#if OMPI_MAJOR_VERSION == 4
     return OPAL_CUDA_SUPPORT && (convertor->flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED));
+#else
+    return opal_convertor_on_device(convertor);
+#endif
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+mod counters;
 mod host;
 mod lifecycle;
 mod log;

@@ -1,6 +1,7 @@
 //! The C half's calls that configure, start and stop the engine.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -10,11 +11,11 @@ use rustmx_engine::Engine;
 use rustmx_transport::{Directory, PeerName, Transport};
 
 use crate::host::Host;
-use crate::log;
 use crate::plans::Plans;
 use crate::state::{self, Shim};
+use crate::{counters, log};
 
-/// Open MPI's closing fence has seen every rank arrive, so only last acknowledgements can be outstanding.
+/// Every send has completed by now, so only last frames and acknowledgements can be outstanding.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 #[repr(C)]
@@ -28,6 +29,8 @@ pub struct Setting {
 pub struct Job {
     pub name: u64,
     pub node: *const c_char,
+    /// Shared by the job's ranks on this node, and removed with the job. May be null.
+    pub folder: *const c_char,
     pub size: usize,
     pub local_rank: usize,
     pub spans_nodes: bool,
@@ -45,11 +48,14 @@ pub struct Trouble {
 
 impl Trouble {
     fn note<T>(&mut self, result: Result<T, Error>) -> Option<T> {
-        let text = result.as_ref().err().map(Error::to_string).unwrap_or_default();
+        self.write(&result.as_ref().err().map(Error::to_string).unwrap_or_default());
+        result.ok()
+    }
+
+    fn write(&mut self, text: &str) {
         self.text.fill(0);
         let room = self.text.len() - 1;
         self.text[..room].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
-        result.ok()
     }
 }
 
@@ -89,6 +95,43 @@ pub unsafe extern "C" fn rustmx_priority(texts: *const *const c_char, trouble: &
     trouble.note(unsafe { settings(texts, |name| name == "priority") }).as_ref().map_or(0, internal::priority)
 }
 
+/// # Safety
+/// `name` is a C string.
+unsafe fn misspelling(name: *const c_char) -> Option<Error> {
+    // SAFETY: the caller's promise.
+    Settings::default().set(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), "").err()
+}
+
+/// Warns if `name`, which follows `mtl_rustmx_` in a parameter that the user gave, is no setting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_check_name(name: *const c_char) {
+    // SAFETY: the caller's string.
+    if let Some(error) = unsafe { misspelling(name) } {
+        tracing::warn!("{error}");
+    }
+}
+
+/// Unlike the nearest setting, which every name has, this needs a real likeness: the job may not want rustmx at all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_resembles_priority(name: *const c_char, trouble: &mut Trouble) -> bool {
+    // SAFETY: the caller's string.
+    let Some(error) = (unsafe { misspelling(name) }) else { return false };
+    trouble.write(&error.to_string());
+    matches!(error, Error::UnknownSetting { name, nearest: "priority", .. } if name.to_lowercase().starts_with("pr"))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_held_warnings(warnings: &mut Trouble) {
+    warnings.write(&log::held());
+}
+
+/// `said` is another rank's `rustmx_held_warnings`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_release_warnings(said: *const c_char) {
+    // SAFETY: the caller's string.
+    log::release(&unsafe { CStr::from_ptr(said) }.to_string_lossy());
+}
+
 /// A wrong setting counts as a network, so that `rustmx_start` goes on to report it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_has_network(texts: *const *const c_char) -> bool {
@@ -111,6 +154,11 @@ pub unsafe extern "C" fn rustmx_start(
 ) -> bool {
     // SAFETY: the caller's strings.
     let (settings, node) = unsafe { (settings(job.settings, |_| true), CStr::from_ptr(job.node)) };
+    // SAFETY: likewise.
+    let folder = (!job.folder.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(job.folder) }.to_bytes()));
+    let verbose = settings.as_ref().is_ok_and(internal::verbose);
+    log::start(Directory::describe(&mut host, PeerName(job.name)), verbose, folder.map(Into::into));
+
     let Some(settings) = trouble.note(settings) else { return false };
     let place = Place {
         name: PeerName(job.name),
@@ -120,8 +168,6 @@ pub unsafe extern "C" fn rustmx_start(
         spans_nodes: job.spans_nodes,
         watch_memory: Some(job.watch_memory),
     };
-    log::start(Directory::describe(&mut host, place.name), internal::verbose(&settings));
-
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };
     let address = router.address();
     // SAFETY: it copies the bytes.
@@ -134,6 +180,14 @@ pub unsafe extern "C" fn rustmx_start(
     true
 }
 
+/// For a session that asks for more threads than the first did. No other thread may be inside MPI.
+#[unsafe(no_mangle)]
+pub extern "C" fn rustmx_allow_threads() {
+    if let Some(shim) = state::stop() {
+        state::start(shim, state::host(), true);
+    }
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn rustmx_stop() {
     // Open MPI has freed its requests by now, so what finishes here completes nothing.
@@ -142,4 +196,5 @@ pub extern "C" fn rustmx_stop() {
     while !shim.engine.flush() && start.elapsed() < FLUSH_LIMIT {
         std::thread::yield_now();
     }
+    counters::keep(&shim);
 }

@@ -1,42 +1,103 @@
 //! Prints what the crates tell `tracing`, and panics, under the rank's name.
+//!
+//! A warning is taken to strike many ranks alike, and is printed once: in the job if it comes during the start, and
+//! otherwise on each node. Errors and verbose lines are always printed, and so is everything in a verbose job.
 
-use std::io::{self, Write};
-use std::sync::Mutex;
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tracing::Level;
+use tracing::{Level, Metadata};
 use tracing_subscriber::filter::dynamic_filter_fn;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
-static WHO: Mutex<String> = Mutex::new(String::new());
+struct Log {
+    who: String,
+    /// Where the ranks of this node mark the warnings that they have printed.
+    folder: Option<PathBuf>,
+    /// The start's warnings, until the first rank's can be looked up.
+    held: Option<Vec<String>>,
+}
+
+static LOG: Mutex<Log> = Mutex::new(Log { who: String::new(), folder: None, held: None });
 static VERBOSE: AtomicBool = AtomicBool::new(false);
 
-/// May be called again, when MPI is started again.
-pub fn start(who: String, verbose: bool) {
-    *WHO.lock().expect("no panic under this lock") = who;
+fn log() -> MutexGuard<'static, Log> {
+    LOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Holds warnings until [`release`]. May be called again, when MPI is started again.
+pub fn start(who: String, verbose: bool, folder: Option<PathBuf>) {
+    *log() = Log { who, folder, held: Some(Vec::new()) };
     VERBOSE.store(verbose, Relaxed);
     let wanted = |level| level <= if VERBOSE.load(Relaxed) { Level::INFO } else { Level::WARN };
-    let lines =
-        tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false).with_writer(|| Line);
+    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false).with_writer(Lines);
     let filter = dynamic_filter_fn(move |event, _| wanted(*event.level()));
     if tracing::subscriber::set_global_default(tracing_subscriber::registry().with(filter).with(lines)).is_ok() {
         std::panic::set_hook(Box::new(|panic| say(&format!("internal error, please report it: {panic}"))));
     }
 }
 
+/// Each ends in a newline.
+pub fn held() -> String {
+    log().held.iter().flatten().map(String::as_str).collect()
+}
+
+/// Prints the held warnings, but for those that another rank has `said`.
+pub fn release(said: &str) {
+    let held = log().held.take().unwrap_or_default();
+    held.iter().filter(|text| !said.contains(*text)).for_each(|text| warn(text));
+}
+
+fn warn(text: &str) {
+    let mut log = log();
+    if let Some(held) = &mut log.held {
+        if !held.iter().any(|earlier| earlier == text) {
+            held.push(text.into());
+        }
+        return;
+    }
+    // This hasher has fixed keys, so all ranks name the same file.
+    let name = format!("rustmx-said-{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(text));
+    let mark = log.folder.as_ref().map(|folder| File::create_new(folder.join(name)));
+    drop(log);
+    // Any other failure repeats the warning, which is better than losing it.
+    if !matches!(mark, Some(Err(error)) if error.kind() == ErrorKind::AlreadyExists) {
+        say(text);
+    }
+}
+
 /// One write, so that ranks' lines do not mix.
 pub fn say(text: &str) {
-    let who = WHO.lock().map(|who| who.clone()).unwrap_or_default();
+    let who = log().who.clone();
     // Nothing is left to tell if standard error is closed.
     let _ = io::stderr().write_all(format!("rustmx: {who}: {}\n", text.trim_end()).as_bytes());
 }
 
+struct Lines;
+
+impl MakeWriter<'_> for Lines {
+    type Writer = Line;
+
+    fn make_writer(&self) -> Line {
+        Line(say)
+    }
+
+    fn make_writer_for(&self, event: &Metadata) -> Line {
+        Line(if *event.level() == Level::WARN && !VERBOSE.load(Relaxed) { warn } else { say })
+    }
+}
+
 /// The formatter writes each event whole.
-struct Line;
+struct Line(fn(&str));
 
 impl Write for Line {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        say(&String::from_utf8_lossy(bytes));
+        self.0(&String::from_utf8_lossy(bytes));
         Ok(bytes.len())
     }
 
