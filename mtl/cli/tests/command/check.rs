@@ -39,7 +39,7 @@ fn a_remote_path_stays_text() {
 
 #[test]
 fn a_remote_that_will_not_start_is_explained() {
-    run("check --via 'no-such-ssh host'", 1).says("cannot start rank 1 (via `no-such-ssh host`): No such file");
+    run("check --via './no-ssh host'", 1).says("cannot start rank 1 (via `./no-ssh host`): No such file");
     via("refusing", "", 1).says("ended (exit status: 255), after saying \"Last login: never\"");
     via("plain", "--remote-path /nowhere/rustmx", 1).says("exit status: 127").says("on PATH or at --remote-path");
     via("mute", "--timeout 0.5", 1).says("a hang: no answer from").says("./ssh mute").says("must run `sh`");
