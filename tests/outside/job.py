@@ -69,6 +69,8 @@ def parameters(layer: str, folder: Path) -> dict[str, str]:
         # Probing for other networks takes longer than most tests do.
         "btl": "self,vader",
         "osc": "^ucx",
+        # Open MPI 4.1.4's AVX sums of small integers saturate where they should wrap, on every layer.
+        "op": "^avx",
         # A killed job leaves these files behind.
         "btl_vader_backing_directory": str(folder),
     }

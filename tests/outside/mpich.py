@@ -17,10 +17,12 @@ FOLDERS = {
 }
 
 # What MPICH's configure would find on Linux.
-FEATURES = """STDARG_H STDINT_H STRING_H SYS_RESOURCE_H SYS_TIME_H UNISTD_H GETRUSAGE LONG_DOUBLE LONG_LONG
-LONG_LONG_INT _BOOL FLOAT__COMPLEX DOUBLE__COMPLEX LONG_DOUBLE__COMPLEX MPI_INIT_THREAD MPI_WIN_CREATE""".split()
-CONFIGURATION = "".join(f"#define HAVE_{feature} 1\n" for feature in FEATURES) + (
+FEATURES = """STDARG_H STDINT_H STRING_H SYS_RESOURCE_H SYS_TIME_H UNISTD_H GETRUSAGE PTHREAD_BARRIER_INIT LONG_DOUBLE
+LONG_LONG LONG_LONG_INT _BOOL FLOAT__COMPLEX DOUBLE__COMPLEX LONG_DOUBLE__COMPLEX MPI_INIT_THREAD MPI_WIN_CREATE"""
+CONFIGURATION = "".join(f"#define HAVE_{feature} 1\n" for feature in FEATURES.split()) + (
     "#define THREAD_PACKAGE_NAME THREAD_PACKAGE_POSIX\n"
+    # Leaves out MPICH's extensions, such as logical operations on floats.
+    "#define USE_STRICT_MPI 1\n"
     # sendrecv3 calls this MPI 4 function only when asked to.
     "int MPI_Isendrecv() __attribute__((weak));\n"
 )
@@ -44,6 +46,12 @@ SMALLER = {
     "threads/multisend4": ("MAX_LOOP", 2),
     "coll/nonblocking3": ("MAIN_ITERATIONS", 1000),
     "coll/allgatherv4": ("LARGE_BUF", 16 << 10),
+}
+# Tests that take MPICH's handles for granted: there they are ints, and these two null handles are equal.
+MENDED = {
+    "threads/mt_probe_impl": (r"(?<=message != )MPI_REQUEST_NULL", "MPI_MESSAGE_NULL"),
+    "coll/nonblocking2": (r"int(?= \*(send|recv)types)", "MPI_Datatype"),
+    "coll/nonblocking3": (r"int(?= \*(send|recv)types)", "MPI_Datatype"),
 }
 
 SHORT_SUITES = ("errors", "pt2pt", "datatype")
@@ -96,26 +104,34 @@ def automake_words(folder: Path, variable: str) -> list[str]:
     return [word for word in found[1].split() if not word.startswith("$")] if found else []
 
 
-def shrunk(suite: str, file: Path) -> Path:
-    if f"{suite}/{file.stem}" not in SMALLER:
+def edited(suite: str, file: Path) -> Path:
+    name = f"{suite}/{file.stem}"
+    edits = [MENDED[name]] if name in MENDED else []
+    if name in SMALLER:
+        macro, value = SMALLER[name]
+        edits.append((rf"^#define {macro}\s.*", f"#define {macro} {value}"))
+    if not edits:
         return file
-    macro, value = SMALLER[f"{suite}/{file.stem}"]
-    text, found = re.subn(rf"^#define {macro}\s.*", f"#define {macro} {value}", file.read_text(), flags=re.MULTILINE)
-    if not found:
-        raise BuildError(f"{file} no longer defines {macro}")
-    smaller = file.with_suffix(".smaller.c")
-    smaller.write_text(text)
-    return smaller
+    text = file.read_text()
+    for old, new in edits:
+        text, found = re.subn(old, new, text, flags=re.MULTILINE)
+        if not found:
+            raise BuildError(f"nothing in {file} matches {old}")
+    copy = file.with_suffix(".edited.c")
+    copy.write_text(text)
+    return copy
 
 
 def prepare(suite: str, name: str, arguments: list[str], _: Path) -> list[str | Path]:
     folder = source() / FOLDERS[suite]
     program = folder / name
     if stale(program):
-        files = [shrunk(suite, folder / file) for file in automake_words(folder, f"{name}_SOURCES") or [f"{name}.c"]]
+        files = [edited(suite, folder / file) for file in automake_words(folder, f"{name}_SOURCES") or [f"{name}.c"]]
         archive = library()  # First, since it writes the headers.
         files += [harness("thread" if suite == "threads" else "single"), archive]
-        step(MPICC, *FLAGS, *automake_words(folder, f"{name}_CPPFLAGS"), *files, "-lm", "-o", program, cwd=source())
+        # Compiling takes longer than running, except in those that fill gigabytes.
+        flags = [*FLAGS, "-O1" if "large" in name else "-O0", *automake_words(folder, f"{name}_CPPFLAGS")]
+        step(MPICC, *flags, *files, "-lm", "-o", program, cwd=source())
     return [program, *arguments]
 
 
@@ -143,5 +159,5 @@ def tests(suite: str) -> list[Test]:
         name = ",".join([f"{suite}/{program}", str(ranks), *(argument.lstrip("-") for argument in arguments)])
         short = suite in SHORT_SUITES and 2 <= ranks <= 4 and not LONG.search(name)
         command = partial(prepare, suite, program, arguments)
-        found[name] = Test(name, ranks, command, lambda output, _: "No Errors" in output, short)
+        found[name] = Test(name, ranks, command, lambda output, _: "no errors" in output.lower(), short)
     return list(found.values())
