@@ -45,7 +45,9 @@ fn mismatch(ours: &str, banner: Option<&str>) -> Option<String> {
         None => "there is no mpirun on PATH".into(),
         Some(None) => "the mpirun on PATH is not Open MPI's".into(),
         Some(Some((_, rest))) => {
-            let theirs = rest.split_whitespace().next().filter(|&theirs| theirs != ours)?;
+            // `make install` records no suffix such as rc1, which vendors' builds often carry.
+            let numbers = rest.trim_start().split(|c: char| !c.is_ascii_digit() && c != '.').next();
+            let theirs = numbers.filter(|&theirs| theirs != ours)?;
             format!("the mpirun on PATH is Open MPI {theirs}")
         }
     };
@@ -62,6 +64,7 @@ mod tests {
     #[test]
     fn only_the_same_version_passes() {
         assert_eq!(mismatch("4.1.4", Some("mpirun (Open MPI) 4.1.4\n\nReport bugs")), None);
+        assert_eq!(mismatch("4.1.7", Some("mpirun (Open MPI) 4.1.7rc1\n")), None);
         for (banner, words) in [
             (Some("mpirun (Open MPI) 4.1.40\n"), "is Open MPI 4.1.40, but the component fits Open MPI 4.1.4;"),
             (Some("HYDRA build details:\n Version: 4.1.4"), "is not Open MPI's"),
