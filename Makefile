@@ -21,6 +21,7 @@ demo: setup-demo component
 
 test: setup-tests component
 	$(CARGO) test --workspace --quiet
+	$(CARGO) test --workspace --quiet --test endpoint_on_card
 
 lint: setup-lint
 	scripts/lint

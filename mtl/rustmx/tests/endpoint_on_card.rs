@@ -1,4 +1,4 @@
-//! The public API on the software card: `cargo test -p rustmx --test card`.
+//! The public API on the software card: `cargo test -p rustmx --test endpoint_on_card`.
 
 mod support;
 
