@@ -10,7 +10,7 @@
 #include "opal/memoryhooks/memory.h"
 #include "opal/memoryhooks/memory_internal.h"
 
-static bool framework_open;
+static bool watching;
 /* A page whose release we wait to hear of, while testing the hooks. */
 static void *volatile awaited;
 
@@ -50,21 +50,27 @@ static bool hooks_fire(void)
     return fired;
 }
 
-bool shim_watch_memory(void)
+/* Open MPI installs its hooks once in a process, and takes them out for good when their framework is closed.
+ * So we never close it, and a later session finds them still in place. */
+static bool install_hooks(void)
 {
     const int needed = OPAL_MEMORY_FREE_SUPPORT | OPAL_MEMORY_MUNMAP_SUPPORT;
-    framework_open = mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS;
-    if (!framework_open || (opal_mem_hooks_support_level() & needed) != needed) return false;
     uintptr_t original;
-    return opal_patcher && opal_patcher->patch_symbol &&
-           opal_patcher->patch_symbol("mremap", (uintptr_t)hooked_mremap, &original) == OPAL_SUCCESS &&
-           opal_mem_hooks_register_release(on_release, NULL) == OPAL_SUCCESS && hooks_fire();
+    return mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS &&
+           (opal_mem_hooks_support_level() & needed) == needed && opal_patcher && opal_patcher->patch_symbol &&
+           opal_patcher->patch_symbol("mremap", (uintptr_t)hooked_mremap, &original) == OPAL_SUCCESS;
+}
+
+bool shim_watch_memory(void)
+{
+    static bool installed;
+    installed = installed || install_hooks();
+    watching = installed && opal_mem_hooks_register_release(on_release, NULL) == OPAL_SUCCESS;
+    return watching && hooks_fire();
 }
 
 void shim_unwatch_memory(void)
 {
-    if (!framework_open) return;
-    opal_mem_hooks_unregister_release(on_release);
-    mca_base_framework_close(&opal_memory_base_framework);
-    framework_open = false;
+    if (watching) opal_mem_hooks_unregister_release(on_release);
+    watching = false;
 }
