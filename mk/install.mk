@@ -1,9 +1,14 @@
-COMPONENT_HOME := $(DESTDIR)$(if $(PREFIX),$(PREFIX)/lib/openmpi,$(HOME)/.openmpi/components)
-
-.PHONY: install uninstall
+# docs/install.md describes these. The scripts read PREFIX, DESTDIR and OMPI_SRC from the environment.
+.PHONY: install uninstall deb test-operators
 
 install: component
-	install -D -m 644 "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)" "$(COMPONENT_HOME)/$(COMPONENT)"
+	@scripts/install "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)"
 
 uninstall:
-	rm -f "$(COMPONENT_HOME)/$(COMPONENT)"
+	scripts/install --undo
+
+deb: setup-deb component
+	@scripts/build-deb "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)" "$(TARGET)/deb"
+
+test-operators: setup-operators component
+	tests/operators/run $(or $(OPERATORS),messages counters installs)

@@ -1,0 +1,94 @@
+# shellcheck shell=bash disable=SC2154
+# make install, make uninstall and make deb.
+
+# The component is built already, and each test says where things go.
+run_make() {
+    attempt env -u MAKEFLAGS -u PREFIX -u DESTDIR make -o component "RUSTMX_COMPONENT_DIR=$components" "$@"
+}
+
+no_files_in() {
+    [ -z "$(find "$@" -type f)" ] || fail "no files in $*"
+}
+
+test_a_plain_install_serves_a_plain_mpirun_line() {
+    ring=$(program ring)
+    run_make install
+    succeeded
+    pushd /
+    job -np 2 "${named[@]}" "${with_stats[@]}" "$ring"
+    ran_on_rustmx
+    attempt ~/.local/bin/rustmx info
+    says "$HOME/.openmpi/components/mca_mtl_rustmx.so"
+    popd
+    run_make uninstall
+    no_files_in ~/.openmpi ~/.local
+}
+
+test_a_staged_install_has_a_modulefile_that_selects_rustmx() {
+    prefix="$HOME/site's [own] apps" stage="$HOME/the stage"
+    run_make install "PREFIX=$prefix" "DESTDIR=$stage"
+    succeeded
+    [ ! -e "$prefix" ] && [ ! -e ~/.openmpi ] || fail "nothing outside DESTDIR"
+    cp -r "$stage$prefix" "$prefix"
+    run_make uninstall "PREFIX=$prefix" "DESTDIR=$stage"
+    no_files_in "$stage"
+
+    set +u
+    # shellcheck source=/dev/null
+    . /usr/share/modules/init/bash
+    module use "$prefix/share/modulefiles"
+    module load rustmx
+    job -np 2 "${with_stats[@]}" "$(program ring)"
+    ran_on_rustmx
+    attempt rustmx info
+    says "$prefix/lib/openmpi/mca_mtl_rustmx.so"
+    module unload rustmx
+    job -np 2 "${unnamed[@]}" "${with_stats[@]}" "$(program ring)"
+    undisturbed
+}
+
+test_the_package_runs_a_job() {
+    attempt scripts/build-deb "$components/mca_mtl_rustmx.so" ~
+    succeeded
+    attempt dpkg-deb --field ~/rustmx_*.deb Depends
+    says "libopenmpi"
+    dpkg-deb --extract ~/rustmx_*.deb ~/root
+    folder=$(ompi_info --parsable --path pkglibdir | cut -d: -f3-)
+    # As if installed, but for this job alone.
+    # shellcheck disable=SC2016
+    attempt isolated sh -c 'mount -t overlay -o "lowerdir=$HOME/root$0:$0" package "$0" && exec "$@"' "$folder" \
+        mpirun --oversubscribe -np 2 "${named[@]}" "${with_stats[@]}" "$(program ring)"
+    ran_on_rustmx
+    attempt ~/root/usr/bin/rustmx info
+    says "$folder/mca_mtl_rustmx.so"
+}
+
+# build_for VERSION [SOURCE]  Tries to build for an Open MPI that has no internal headers.
+build_for() {
+    # shellcheck disable=SC2016
+    printf '#!/bin/sh\n[ "$1" = --showme:version ] && echo "mpicc: %s (Language: C)" || echo ~\n' "$1" >~/mpicc
+    chmod +x ~/mpicc
+    attempt env MPICC=~/mpicc "OMPI_SRC=${2-}" scripts/build-component ~/archive.a ~/component.so
+    failed
+}
+
+test_missing_headers_ask_for_the_source() {
+    build_for "Open MPI 4.1.6"
+    says "has no internal headers. Unpack the source of 4.1.6, and give it as OMPI_SRC"
+}
+
+test_the_wrong_source_is_refused() {
+    build_for "Open MPI 4.1.6" ~
+    says "holds no Open MPI source"
+    install -D /dev/null ~/"the source/ompi/mca/mtl/mtl.h"
+    printf '%s\n' major=4 minor=1 release=5 >~/"the source/VERSION"
+    build_for "Open MPI 4.1.6" ~/"the source"
+    says "is Open MPI 4.1.5, but $HOME/mpicc is 4.1.6"
+}
+
+test_an_unsupported_mpi_is_refused() {
+    build_for "Open MPI 4.0.7"
+    says "only 4.1 and 5.0 are supported"
+    build_for "MPICH 4.1"
+    says "is not Open MPI's compiler wrapper"
+}

@@ -1,0 +1,38 @@
+# shellcheck shell=bash disable=SC2154
+# What only Open MPI 5 has: sessions, partitioned communication, and a convertor that loses its place.
+
+# passes RANKS PROGRAM [CASE]
+passes() {
+    use_component
+    job -np "$1" "${named[@]}" "${with_stats[@]}" "$(program "$2")" "${@:3}"
+    ran_on_rustmx
+    says_times "$1" "$2 ok"
+}
+
+test_communicators_from_groups() {
+    passes 4 sessions groups
+}
+
+test_sessions_in_a_row() {
+    passes 2 sessions in_a_row
+}
+
+test_a_sender_may_end_its_session_first() {
+    passes 4 sessions early_end
+}
+
+test_threads_in_a_session() {
+    passes 2 sessions threads
+}
+
+test_threads_in_a_session_after_mpi_init() {
+    passes 2 sessions late_threads
+}
+
+test_new_types_in_pieces() {
+    passes 2 pieces
+}
+
+test_partitioned_sends() {
+    passes 2 partitioned
+}
