@@ -12,7 +12,7 @@ pub const RC_JOB_LIMIT: usize = 256;
 /// A message's key must hold one for each rail, and more ports than this outrun a core's memory bandwidth.
 pub const MOST_RAILS: usize = 4;
 
-/// The endpoints that were opened, best first, and why others were not.
+/// The endpoints that were opened, best first, and why the first that should have opened did not.
 #[derive(Default)]
 pub struct Opened {
     pub endpoints: Vec<(String, Rdma)>,
@@ -62,15 +62,26 @@ pub(crate) fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, E
         .collect())
 }
 
-/// Nearest and fastest first. The ranks of a node take turns among the equally good.
-fn rank_ports(ports: &mut Vec<Port>, local_rank: usize) {
-    let cpu = rustix::thread::sched_getcpu();
-    let merit = |port: &Port| (port.local_cpus().is_none_or(|cpus| cpus.contains(&cpu)), port.rate_mbps());
-    ports.sort_by_cached_key(|port| Reverse(merit(port)));
-    let best = merit(&ports[0]);
-    let equals = ports.iter().take_while(|port| merit(port) == best).count();
-    ports[..equals].rotate_left(local_rank % equals);
-    ports.truncate(MOST_RAILS);
+/// What a port is worth to this rank. Nearness counts before speed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    near: bool,
+    rate: Option<u32>,
+}
+
+/// The indices of the ports to open, best first. The ranks of a node take turns among the equally good.
+fn choose(merits: &[Merit], local_rank: usize) -> Vec<usize> {
+    let mut chosen: Vec<_> = (0..merits.len()).collect();
+    chosen.sort_by_key(|&port| Reverse(merits[port]));
+    let equals = chosen.iter().take_while(|&&port| merits[port] == merits[chosen[0]]).count();
+    chosen[..equals].rotate_left(local_rank % equals);
+    chosen.truncate(MOST_RAILS);
+    // Rails may be separate fabrics, so two ranks that chose different ones could never meet without one in common.
+    let common = (0..merits.len()).min_by_key(|&port| Reverse(merits[port].rate)).expect("there is a port");
+    if !chosen.contains(&common) {
+        chosen[MOST_RAILS - 1] = common;
+    }
+    chosen
 }
 
 /// In order of preference.
@@ -83,8 +94,12 @@ pub fn services(job_size: usize) -> [Service; 3] {
 }
 
 /// Opens each port's best service, and UD beside it: every card has UD, so any two nodes have a service in common.
-pub fn open(mut ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
-    rank_ports(&mut ports, place.local_rank);
+pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
+    let cpu = rustix::thread::sched_getcpu();
+    let merit =
+        |port: &Port| Merit { near: port.local_cpus().is_none_or(|cpus| cpus.contains(&cpu)), rate: port.rate_mbps() };
+    let merits: Vec<_> = ports.iter().map(merit).collect();
+    let ports: Vec<_> = choose(&merits, place.local_rank).into_iter().map(|port| &ports[port]).collect();
     let mut opened = Opened::default();
     let mut served = vec![false; ports.len()];
     for service in services(place.job_size) {
@@ -110,13 +125,42 @@ pub fn open(mut ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened 
                     }
                     Err(error) => {
                         tracing::info!("no {} on {error}", kind.name());
-                        if !opened.absences.contains(&error.to_string()) {
-                            opened.absences.push(error.to_string());
+                        // One cause, such as a low limit, stops every transport on every port, each in its own words.
+                        if opened.absences.is_empty() && port.supports(kind).is_ok() {
+                            opened.absences.push(format!("no {} on {error}", kind.name()));
                         }
                     }
                 }
             }
         }
     }
+    // The job goes on, but slower than its ports allow. A node's ranks share their limits, so one speaks for all.
+    if let Some(fault) = opened.absences.first().filter(|_| place.spans_nodes && place.local_rank == 0)
+        && !opened.endpoints.is_empty()
+    {
+        tracing::warn!("{fault}. The job goes on with the transports that did open");
+    }
     opened
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn merits(ports: &[(bool, u32)]) -> Vec<Merit> {
+        ports.iter().map(|&(near, rate)| Merit { near, rate: Some(rate) }).collect()
+    }
+
+    #[test]
+    fn near_ports_come_first_and_then_fast_ones() {
+        let ports = merits(&[(false, 200), (true, 25), (true, 100), (true, 100)]);
+        assert_eq!([0, 1, 2].map(|rank| choose(&ports, rank)), [[2, 3, 1, 0], [3, 2, 1, 0], [2, 3, 1, 0]]);
+    }
+
+    #[test]
+    fn every_rank_opens_the_first_of_the_fastest_ports() {
+        let mut ports = merits(&[(false, 25), (false, 200), (false, 200)]);
+        ports.extend(merits(&[(true, 200); 4]));
+        assert_eq!([0, 1].map(|rank| choose(&ports, rank)), [[3, 4, 5, 1], [4, 5, 6, 1]]);
+    }
 }
