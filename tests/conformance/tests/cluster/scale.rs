@@ -1,0 +1,134 @@
+//! What one rank spends in jobs of up to 100,000. `--nocapture` prints the figures.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustmx::internal::Router;
+use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome};
+use rustmx_transport::{Directory, PeerId, PeerName, Route, SendError, Sink, Transport, Unreachable};
+
+use crate::heap;
+use crate::model::counter;
+use crate::nodes::{Node, job, node, pass};
+
+const JOB_SIZES: [usize; 3] = [1000, 10_000, 100_000];
+const CARDS: &str = "--device ib --device ib,no-dc";
+const SERVICES: [(&str, &[usize]); 2] = [("DC", &[0]), ("UD", &[1])];
+/// A name that shows where in an address the name is.
+const TEMPLATE: u64 = 0x1122_3344_5566_7788;
+/// The manual's limit for a peer that has been used, counting the tables' room to grow.
+const MOST_PER_USED_PEER: isize = 512;
+
+/// Makes every rank's address from one real one.
+struct Multitude {
+    template: Vec<u8>,
+    look_ups: Arc<AtomicUsize>,
+}
+
+impl Directory for Multitude {
+    fn address(&mut self, name: PeerName) -> Result<Vec<u8>, Unreachable> {
+        self.look_ups.fetch_add(1, Relaxed);
+        let mut address = self.template.clone();
+        for at in (8..=address.len() - 8).filter(|&at| self.template[at..at + 8] == TEMPLATE.to_le_bytes()) {
+            address[at..at + 8].copy_from_slice(&name.0.to_le_bytes());
+            // An RDMA address has its token before its name, and UD tells peers apart by their tokens.
+            address[at - 8..at - 4].copy_from_slice(&(name.0 as u32).to_le_bytes());
+        }
+        Ok(address)
+    }
+
+    fn describe(&mut self, name: PeerName) -> String {
+        format!("rank {}", name.0)
+    }
+
+    fn member(&mut self, _: u32, rank: u32) -> Option<PeerName> {
+        Some(PeerName(rank.into()))
+    }
+}
+
+/// Connects for real, but drops frames, since nobody is there to answer them.
+struct Muted(Router);
+
+impl Transport for Muted {
+    fn address(&self) -> Vec<u8> {
+        self.0.address()
+    }
+
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+        self.0.connect(peer, name, address)
+    }
+
+    fn send_with(&mut self, _: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        fill(&mut vec![0; len]);
+        Ok(())
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        self.0.poll(sink)
+    }
+}
+
+fn start(node: Node, template: Vec<u8>) -> (Engine<Muted, Vec<u8>>, Arc<AtomicUsize>) {
+    let look_ups = Arc::new(AtomicUsize::new(0));
+    let directory = Box::new(Multitude { template, look_ups: look_ups.clone() });
+    let mut engine = Engine::new(Muted(node.open(0)), directory, Options::default());
+    engine.open_context(0);
+    (0..10_000).for_each(|_| _ = engine.progress());
+    (engine, look_ups)
+}
+
+fn on_the_card() -> [usize; 2] {
+    ["qps", "registered_bytes"].map(counter)
+}
+
+model_tests! {
+    #[on(CARDS)]
+    fn a_peer_that_is_never_used_costs_nothing() {
+        for (service, devices) in SERVICES {
+            // The first opening also loads the libraries.
+            drop(start(Node { job_size: JOB_SIZES[0], ..node(devices) }, Vec::new()));
+            let costs = JOB_SIZES.map(|job_size| {
+                let before = heap::held();
+                let (_engine, look_ups) = start(Node { job_size, ..node(devices) }, Vec::new());
+                assert_eq!(look_ups.load(Relaxed), 0);
+                (heap::held() - before, on_the_card())
+            });
+            let (heap, [pairs, registered]) = costs[0];
+            eprintln!("{service}: at start, {heap} bytes of heap, {pairs} queue pairs and {registered} bytes registered");
+            // A few hundred bytes depend on when the transport's thread starts. A bit for each peer would be 12,000.
+            assert!(costs.iter().all(|cost| cost.0 <= heap + 1000 && cost.1 == costs[0].1), "{costs:?}");
+        }
+    }
+
+    #[on(CARDS)]
+    fn a_peer_used_once_costs_a_few_table_entries() {
+        for ((service, devices), job_size) in SERVICES.into_iter().flat_map(|kind| JOB_SIZES.map(|size| (kind, size))) {
+            let node = Node { job_size, ..node(devices) };
+            let (mut engine, look_ups) = start(node, node.open(TEMPLATE).address());
+            let (card, before) = (on_the_card(), heap::held());
+            for rank in 1..job_size as u64 {
+                let peer = engine.peer(PeerName(rank));
+                engine.send(peer, Envelope { context: 0, source: 0, tag: 0 }, Mode::Standard, vec![0; 8]);
+                assert_eq!(engine.next_completion().map(|completion| completion.outcome), Some(Outcome::Sent));
+            }
+            let each = (heap::held() - before) / job_size as isize;
+            eprintln!("{service}: {each} bytes for each used peer of {job_size}");
+            assert_eq!((look_ups.load(Relaxed), on_the_card()), (job_size - 1, card));
+            assert!(each <= MOST_PER_USED_PEER);
+        }
+    }
+
+    // More peers than DC has initiators.
+    #[on(CARDS)]
+    fn traffic_in_a_large_job_adds_no_queue_pair_and_no_buffer() {
+        for (_, devices) in SERVICES {
+            let mut job = job(&[Node { job_size: 100_000, ..node(devices) }; 13]);
+            let before = on_the_card();
+            for peer in 1..13 {
+                pass(&mut job, 0, peer, 100_000);
+                pass(&mut job, peer, 0, 8);
+            }
+            assert_eq!(on_the_card(), before);
+        }
+    }
+}
