@@ -145,7 +145,7 @@ impl Launcher {
         let job = self.clone().env(settings::SCRATCH, scratch.path().display());
         let words = job.words(arguments);
         // A file, since a pipe would keep us waiting for any process that outlives `mpirun`.
-        let log_path = scratch.path().join("output");
+        let log_path = scratch.path().join(settings::OUTPUT_FILE);
         let log = fs::File::create(&log_path).unwrap();
         let status = Command::new(&words[0])
             .args(&words[1..])
@@ -205,6 +205,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// How many lines of the output hold all of `phrases`.
+    pub fn lines_with(&self, phrases: &[&str]) -> usize {
+        self.output.lines().filter(|line| phrases.iter().all(|phrase| line.contains(phrase))).count()
+    }
+
     /// # Errors
     /// Unless `holds`. The message says what was `expected`, and shows the job.
     pub fn require(&self, holds: bool, expected: &str) -> Result<(), String> {

@@ -6,6 +6,7 @@
 mod watchdog;
 
 pub mod cases;
+mod fabrics;
 mod launcher;
 mod pattern;
 pub mod runner;

@@ -4,9 +4,12 @@ use std::{env, path::PathBuf, sync::LazyLock, time::Duration};
 
 pub(crate) const SCALE: &str = "RUSTMX_TEST_SCALE";
 pub(crate) const STEP_SECONDS: &str = "RUSTMX_TEST_STEP_SECONDS";
+pub const SOAK_SECONDS: &str = "RUSTMX_TEST_SOAK_SECONDS";
 /// The launcher tells the ranks which layer must be running, and which folder is the job's own.
 pub(crate) const EXPECTED_LAYER: &str = "RUSTMX_TEST_EXPECTED_LAYER";
 pub(crate) const SCRATCH: &str = "RUSTMX_TEST_SCRATCH";
+/// Where in that folder the job's output goes.
+pub(crate) const OUTPUT_FILE: &str = "output";
 
 /// A variable's value. An empty one counts as unset, which is how `make` passes those it was not given.
 pub(crate) fn text(name: &str) -> Option<String> {
@@ -51,7 +54,21 @@ pub fn batched() -> bool {
     text("RUSTMX_TEST_BATCH").is_some_and(|value| value != "0")
 }
 
-pub(crate) fn component_folder() -> PathBuf {
+/// Whether the environment has chosen the transports or the hosts, which tests that make their own cannot follow.
+pub fn fabric_is_given() -> bool {
+    transports().is_some()
+        || ["RUSTMX_TEST_AROUND_MPIRUN", "RUSTMX_TEST_MPIRUN_OPTIONS"].into_iter().any(|name| text(name).is_some())
+}
+
+pub fn soak_seconds() -> u64 {
+    number(SOAK_SECONDS, 1200) as u64
+}
+
+pub fn finalize_jobs() -> usize {
+    number("RUSTMX_TEST_FINALIZE_JOBS", 500)
+}
+
+pub fn component_folder() -> PathBuf {
     let workspace = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..");
     let target = || PathBuf::from(text("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()));
     // Cargo runs tests in the package's folder, but people give paths from the workspace's.

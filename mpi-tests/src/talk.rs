@@ -12,7 +12,7 @@ pub const MIB: usize = 1 << 20;
 /// One size for each kind of protocol, from inline to zero copy. All are multiples of 8.
 pub const CLASSES: [usize; 7] = [8, 200, 3000, 12_000, 70_000, 600_000, 1_200_000];
 /// No case uses it for data.
-const SIGNAL_TAG: i32 = 30_000_000;
+pub const SIGNAL_TAG: i32 = 30_000_000;
 
 /// Sizes on both sides of every power of two up to 4 MiB. A slow fabric gets fewer of the large ones.
 pub fn sizes() -> Vec<usize> {
@@ -187,4 +187,32 @@ pub fn start_ring(comm: &SimpleCommunicator, len: usize, round: usize) -> impl F
 
 pub fn ring(comm: &SimpleCommunicator, len: usize, round: usize) {
     start_ring(comm, len, round)();
+}
+
+/// Trades a checked message of `len` bytes with every rank, this one included.
+pub fn exchange_with_all(len: usize, round: usize) {
+    let ranks = world().size();
+    let seed = |sender: i32, receiver: i32| ((round as i32 * ranks + sender) * ranks + receiver) as usize;
+    let send = |other| to(other, 1).isend(Mode::Standard, filled(len, seed(rank(), other)));
+    let mut sends: Vec<_> = (0..ranks).map(|distance| send((rank() + distance) % ranks)).collect();
+    let receives: Vec<_> = (0..ranks).map(|other| from(other, 1).irecv(blank(len))).collect();
+    for (other, receive) in (0..).zip(receives) {
+        assert_received(receive.complete(), Status::of(other, 1, len), seed(other, rank()));
+    }
+    Request::wait_all(&mut sends);
+}
+
+/// A figure of `/proc/self/status` in bytes: `VmRSS` is the memory in use, and `VmHWM` its peak.
+pub fn memory(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
+}
+
+/// Makes progress with little use of the processor, for what takes seconds to happen.
+pub fn nap_until(mut done: impl FnMut() -> bool) {
+    while !done() {
+        (0..200).for_each(|_| assert_eq!(from(ANY_SOURCE, SIGNAL_TAG + 1).iprobe(), None));
+        thread::sleep(Duration::from_millis(5));
+    }
 }

@@ -11,22 +11,22 @@ pub const CASES: &[Case] = &[
     case!(all_to_all).ranks(RANKS),
     case!(many_to_one_keeps_each_senders_order).ranks(RANKS),
     case!(shared_memory_is_small_and_private).ranks(RANKS).only_shm().own_job(),
+    case!(all_to_all_on_32_ranks).ranks(32).staged(),
     case!(killed_mid_transfer).ranks(4).only_shm().staged(),
 ];
 
 fn all_to_all() {
-    let ranks = world().size();
     let sizes = CLASSES[..5].iter().flat_map(|&len| vec![len; scaled(10)]).chain([600_000]);
     for (round, len) in sizes.enumerate() {
         step!("round {round}, {len} bytes");
-        let seed = |sender, receiver| (round * RANKS + sender as usize) * RANKS + receiver as usize;
-        let send = |other| to(other, 1).isend(Mode::Standard, filled(len, seed(rank(), other)));
-        let mut sends: Vec<_> = (0..ranks).map(|distance| send((rank() + distance) % ranks)).collect();
-        let receives: Vec<_> = (0..ranks).map(|other| from(other, 1).irecv(blank(len))).collect();
-        for (other, receive) in (0..).zip(receives) {
-            assert_received(receive.complete(), Status::of(other, 1, len), seed(other, rank()));
-        }
-        Request::wait_all(&mut sends);
+        exchange_with_all(len, round);
+    }
+}
+
+fn all_to_all_on_32_ranks() {
+    for (round, len) in CLASSES[..5].iter().enumerate() {
+        step!("{len} bytes");
+        exchange_with_all(*len, round);
     }
 }
 

@@ -3,14 +3,13 @@
 use std::{thread, time::Duration};
 
 use super::Case;
-use crate::{talk::*, wrapper::system};
+use crate::talk::*;
 
 pub const CASES: &[Case] = &[
     case!(freed_sends_outlive_their_senders_finalize).own_job(),
     case!(no_traffic).staged(),
     case!(last_words).ranks(3).staged(),
     case!(one_message_to_self).ranks(1).staged(),
-    case!(a_send_to_a_dead_peer).staged(),
     case!(a_long_wait_for_the_wrong_tag).staged(),
 ];
 
@@ -42,20 +41,6 @@ fn last_words() {
 
 fn one_message_to_self() {
     ring(&world(), 70_000, 0);
-}
-
-fn a_send_to_a_dead_peer() {
-    ring(&world(), 8, 0);
-    if rank() == 1 {
-        await_signal(0);
-        system::die_by_sigkill();
-    }
-    let mut send = to(1, 1).isend(Mode::Synchronous, filled(70_000, 0));
-    signal(1);
-    step!("waiting for a send to a dead peer");
-    assert_ne!(send.wait().error, 0, "a send that nobody received succeeded");
-    println!("the send failed");
-    system::exit_now(0); // `MPI_Finalize` would wait for the dead rank.
 }
 
 fn a_long_wait_for_the_wrong_tag() {

@@ -8,6 +8,7 @@ use std::{
 
 use super::Case;
 use crate::{
+    settings,
     talk::*,
     wrapper::{Pages, Remap, system},
 };
@@ -17,7 +18,7 @@ pub const CASES: &[Case] = &[
     case!(a_fork_between_sends_carries_new_data),
     case!(children_come_and_go_during_transfers),
     case!(unexpected_messages_cost_little_more_than_their_size).own_job(),
-    case!(unexpected_messages_stay_within_the_budget).own_job().huge(),
+    case!(a_million_sends_wait_at_the_budget).staged(),
     case!(every_size_each_way).staged(),
     case!(single_copy_denied_from_the_start).staged().before_init(system::deny_single_copy),
     case!(single_copy_denied_later).staged(),
@@ -83,12 +84,6 @@ fn children_come_and_go_during_transfers() {
     }
 }
 
-fn peak_memory() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
-}
-
 fn unexpected_messages_cost_little_more_than_their_size() {
     let count = scaled(50_000);
     if rank() == 0 {
@@ -97,27 +92,40 @@ fn unexpected_messages_cost_little_more_than_their_size() {
         Request::wait_all(&mut sends);
         return;
     }
-    let before = peak_memory();
+    let before = memory("VmHWM");
     await_signal(0);
     // The allowance covers transport buffers that are touched for the first time.
-    let growth = (peak_memory() - before).saturating_sub(16 * MIB);
+    let growth = (memory("VmHWM") - before).saturating_sub(16 * MIB);
     assert!(growth < count * 2 * KIB, "each message of 1 KiB costs {} bytes", growth / count);
     (0..count).for_each(|seed| from(0, 1).get(KIB, seed));
 }
 
-/// The receiver makes progress, but takes nothing until the sender has finished or has had ample time to.
-fn unexpected_messages_stay_within_the_budget() {
-    const COUNT: usize = 600_000;
-    if rank() == 0 {
-        (0..COUNT).for_each(|seed| to(1, 1).put(KIB, seed));
-        to(1, 2).put(0, 0);
-    } else {
-        let start = Instant::now();
-        while from(0, 2).iprobe().is_none() && start.elapsed() < Duration::from_secs(3) {}
-        (0..COUNT).for_each(|seed| from(0, 1).get(KIB, seed));
-        from(0, 2).get(0, 0);
+/// The receiver makes progress, but takes nothing until the sender has warned that it waits.
+fn a_million_sends_wait_at_the_budget() {
+    const COUNT: usize = 1_000_000;
+    let at_rest = memory("VmRSS");
+    let mut buffer = blank(KIB);
+    if rank() == 1 {
+        let output = settings::scratch().join(settings::OUTPUT_FILE);
+        nap_until(|| fs::read_to_string(&output).unwrap().contains("mtl_rustmx_unexpected_limit"));
+        // Long enough for a warning that repeats to do so.
+        let warned = Instant::now();
+        nap_until(|| warned.elapsed() > Duration::from_millis(1200));
     }
-    assert!(peak_memory() < 400 * MIB, "the rank grew to {} MiB", peak_memory() / MIB);
+    step!("the flood");
+    for seed in 0..COUNT {
+        if rank() == 0 {
+            buffer.fill(seed);
+            to(1, 1).send(Mode::Standard, &buffer);
+        } else {
+            assert_eq!(from(0, 1).recv(&mut buffer), Status::of(0, 1, KIB));
+            buffer.assert_holds(KIB, seed);
+        }
+    }
+    barrier();
+    let [peak, kept] = [memory("VmHWM"), memory("VmRSS").saturating_sub(at_rest)].map(|bytes| bytes / MIB);
+    println!("rank {} grew to {peak} MiB and kept {kept}", rank());
+    assert!(peak < 400 && kept < 32);
 }
 
 /// The traffic for jobs in unusual surroundings. A sender that pauses tempts the receiver into single copy, and both

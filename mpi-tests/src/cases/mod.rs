@@ -8,6 +8,7 @@ macro_rules! case {
 }
 
 mod cancel;
+mod cluster;
 mod communicators;
 mod crowd;
 mod ending;
@@ -18,6 +19,7 @@ mod modes;
 mod probe;
 mod progress;
 mod random_types;
+mod soak;
 mod threads;
 mod truncation;
 mod type_cache;
@@ -90,6 +92,7 @@ impl Case {
 pub fn all() -> impl Iterator<Item = &'static Case> {
     [
         cancel::CASES,
+        cluster::CASES,
         communicators::CASES,
         crowd::CASES,
         ending::CASES,
@@ -100,6 +103,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         probe::CASES,
         progress::CASES,
         random_types::CASES,
+        soak::CASES,
         threads::CASES,
         truncation::CASES,
         type_cache::CASES,

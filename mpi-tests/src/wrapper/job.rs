@@ -84,3 +84,20 @@ pub fn with_attached_buffer(messages: usize, bytes: usize, body: impl FnOnce()) 
     room.fill(0);
     std::hint::black_box(room);
 }
+
+/// A communicator on its way to another thread.
+pub struct Movable(SimpleCommunicator);
+
+// SAFETY: `new` has checked that any thread may call MPI.
+unsafe impl Send for Movable {}
+
+impl Movable {
+    pub fn new(comm: SimpleCommunicator) -> Self {
+        assert_eq!(mpi::environment::threading_support(), mpi::Threading::Multiple);
+        Self(comm)
+    }
+
+    pub fn take(self) -> SimpleCommunicator {
+        self.0
+    }
+}

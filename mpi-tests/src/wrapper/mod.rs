@@ -16,12 +16,14 @@ mod pages;
 mod request;
 mod route;
 pub mod system;
+mod window;
 
 pub use buffer::{Buffer, Layout};
 pub use datatype::{Datatype, Distribution, Order};
 pub use pages::{Pages, Remap};
 pub use request::{Matched, Request, Status};
 pub use route::{ANY_SOURCE, ANY_TAG, Mode, Route, from, to};
+pub use window::Window;
 
 fn int(value: usize) -> i32 {
     value.try_into().expect("too large for an MPI count")

@@ -53,3 +53,10 @@ pub fn with_forked_child<T>(body: impl FnOnce() -> T) -> T {
     assert_eq!(status, 0, "the forked child ended badly");
     result
 }
+
+/// The bytes that `malloc` has handed out and not had back, whatever it keeps in reserve.
+pub fn heap_in_use() -> usize {
+    // SAFETY: it has no preconditions.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}

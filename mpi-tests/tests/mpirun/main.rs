@@ -1,5 +1,6 @@
 //! Runs every case under `mpirun`, and the tests that need a job set up in a special way.
 
+mod hosts;
 mod selection;
 mod surroundings;
 
@@ -18,15 +19,19 @@ type Verdict = Result<(), String>;
 struct JobTest {
     name: &'static str,
     run: fn() -> Verdict,
-    only_shm: bool,
+    /// Whether it suits the transports and hosts that the environment asks for.
+    applies: fn() -> bool,
 }
 
 macro_rules! job_test {
     ($function:ident) => {
-        $crate::JobTest { name: concat!(module_path!(), "::", stringify!($function)), run: $function, only_shm: false }
+        $crate::JobTest { name: concat!(module_path!(), "::", stringify!($function)), run: $function, applies: || true }
     };
     ($function:ident, only_shm) => {
-        $crate::JobTest { only_shm: true, ..job_test!($function) }
+        $crate::JobTest { applies: rustmx_mpi_tests::settings::uses_shm, ..job_test!($function) }
+    };
+    ($function:ident, own_fabric) => {
+        $crate::JobTest { applies: || !rustmx_mpi_tests::settings::fabric_is_given(), ..job_test!($function) }
     };
 }
 use job_test;
@@ -71,9 +76,9 @@ fn main() -> ExitCode {
         }
     }
     trials.push(Trial::test("threads::other_cases_pass_under_thread_multiple", || Ok(under_thread_multiple()?)));
-    for test in selection::TESTS.iter().chain(surroundings::TESTS) {
+    for test in [hosts::TESTS, selection::TESTS, surroundings::TESTS].into_iter().flatten() {
         let trial = Trial::test(test.name.trim_start_matches(concat!(module_path!(), "::")), || Ok((test.run)()?));
-        trials.push(trial.with_ignored_flag(test.only_shm && !settings::uses_shm()));
+        trials.push(trial.with_ignored_flag(!(test.applies)()));
     }
     if !batches.is_empty() {
         // The filters name cases, so they must not apply to the batches' names.

@@ -49,7 +49,7 @@ fn transports_take_any_case_and_spacing() -> Verdict {
 }
 
 /// Runs a job that must fail by itself, saying `phrases`.
-fn refused(launcher: Launcher, phrases: &[&str]) -> Verdict {
+pub fn refused(launcher: Launcher, phrases: &[&str]) -> Verdict {
     let outcome = launcher.run(TRAFFIC);
     outcome.require(!outcome.status.success(), "the job to fail")?;
     outcome.require(!["stuck for", "Signal: "].iter().any(|sign| outcome.output.contains(sign)), "no hang or crash")?;

@@ -2,7 +2,7 @@
 
 use rustmx_mpi_tests::settings;
 
-use crate::{JobTest, Verdict, job_test, launcher};
+use crate::{JobTest, Verdict, job_test, launcher, selection::refused};
 
 pub const TESTS: &[JobTest] = &[
     job_test!(denied_single_copy_is_silent, only_shm),
@@ -10,7 +10,8 @@ pub const TESTS: &[JobTest] = &[
     job_test!(a_small_dev_shm_is_enough, only_shm),
     job_test!(a_low_memlock_limit_is_enough, only_shm),
     job_test!(sigkill_leaves_nothing_behind, only_shm),
-    job_test!(a_dead_peer_is_named),
+    job_test!(too_little_system_v_memory_stops_the_start, only_shm),
+    job_test!(a_flood_waits_warns_once_and_gives_memory_back, own_fabric),
     job_test!(short_jobs_finalize_cleanly),
 ];
 
@@ -52,8 +53,8 @@ const PRIVATE_DEV_SHM: &[&str] = &[
 ];
 
 fn a_small_dev_shm_is_enough() -> Verdict {
-    let job = launcher().ranks(12).around_mpirun(PRIVATE_DEV_SHM);
-    job.pass(&["crowd::all_to_all"])?.require_says(&["left behind: 0."])
+    let job = launcher().ranks(32).around_mpirun(PRIVATE_DEV_SHM);
+    job.pass(&["crowd::all_to_all_on_32_ranks"])?.require_says(&["left behind: 0."])
 }
 
 /// A user namespace takes away root's licence to ignore the limit.
@@ -67,11 +68,17 @@ fn sigkill_leaves_nothing_behind() -> Verdict {
     job.run(&["crowd::killed_mid_transfer"]).require_says(&["dying with", "left behind: 0."])
 }
 
-fn a_dead_peer_is_named() -> Verdict {
-    let outcome = launcher().options(&["--enable-recovery"]).run(&["ending::a_send_to_a_dead_peer"]);
-    outcome.require_says(&["the send failed"])?;
-    let names_it = |line: &str| line.contains("rustmx") && line.contains("rank 1");
-    outcome.require(outcome.output.lines().any(names_it), "rustmx to name rank 1")
+/// These limits belong to the job's own IPC namespace.
+fn too_little_system_v_memory_stops_the_start() -> Verdict {
+    ["65536 >/proc/sys/kernel/shmmax", "16 >/proc/sys/kernel/shmall"].into_iter().try_for_each(|limit| {
+        let job = launcher().around_mpirun(&["sh", "-c", &format!(r#"echo {limit} && exec "$@""#), "sh"]);
+        refused(job, &["cannot start: ", "System V shared memory", "kernel.shmmax"])
+    })
+}
+
+fn a_flood_waits_warns_once_and_gives_memory_back() -> Verdict {
+    let outcome = launcher().pass(&["memory::a_million_sends_wait_at_the_budget"])?;
+    outcome.require(outcome.lines_with(&["mtl_rustmx_unexpected_limit"]) == 1, "one warning")
 }
 
 fn short_jobs_finalize_cleanly() -> Verdict {

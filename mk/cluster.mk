@@ -1,0 +1,25 @@
+MINUTES ?= 20
+JOBS ?= 500
+LONG := $(CARGO) test --quiet -p rustmx-mpi-tests --test long -- --exact
+
+.PHONY: test-cluster test-faults test-finalize test-valgrind test-yama soak bench-crowded
+
+test: test-cluster
+
+test-cluster: setup-tests
+	$(CARGO) test --quiet -p rustmx-conformance --test cluster
+
+test-faults test-valgrind: test-%: setup-tests component
+	$(LONG) $*
+
+test-finalize: setup-tests component
+	RUSTMX_TEST_FINALIZE_JOBS="$(JOBS)" $(LONG) finalize
+
+test-yama: setup-lab component
+	$(LONG) yama
+
+soak: setup-tests component
+	RUSTMX_TEST_SOAK_SECONDS=$$((60 * $(MINUTES))) $(LONG) soak
+
+bench-crowded: setup-tests component
+	$(LONG) crowded
