@@ -13,4 +13,5 @@ case $release in
 "") fail "$mpicc is not Open MPI's compiler wrapper. Give that as MPICC." ;;
 *) fail "$mpicc belongs to Open MPI $release, but only 4.1 and 5.0 are supported." ;;
 esac
+# shellcheck disable=SC2034
 open_mpi_bin=$(cd "$(dirname "$mpicc")" && pwd)

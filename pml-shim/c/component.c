@@ -127,8 +127,9 @@ static int decline_foreign(const char *misfit)
     Dl_info self = {.dli_fname = "it"};
     dladdr(&mca_mtl_rustmx_component, &self);
     char why[PATH_MAX];
-    snprintf(why, sizeof why, "%s was built for %s. Build one for this Open MPI with `make install MPICC=... PREFIX=...`",
-             self.dli_fname, misfit);
+    snprintf(why, sizeof why,
+             "%s was built for %s. Build one for this Open MPI with `make install MPICC=... PREFIX=...`", self.dli_fname,
+             misfit);
     bool first = is_zero_or_unset("PMIX_RANK");
     if (job_names_us()) {
         wait_to_speak(first, is_zero_or_unset("OMPI_COMM_WORLD_LOCAL_RANK"));

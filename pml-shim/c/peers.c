@@ -1,4 +1,4 @@
-/* Names, addresses and descriptions of processes. Each is looked up on first use, since Open MPI announces only some. */
+/* Names, addresses and descriptions of processes. Each is looked up on first use: Open MPI announces only some. */
 #include "shim.h"
 
 #if OMPI_MAJOR_VERSION == 4

@@ -11,15 +11,12 @@ no_files_in() {
 }
 
 test_a_plain_install_serves_a_plain_mpirun_line() {
-    ring=$(program ring)
     run_make install
     succeeded
-    pushd /
-    job -np 2 "${named[@]}" "${with_stats[@]}" "$ring"
+    job -np 2 --wdir / "${named[@]}" "${with_stats[@]}" "$(program ring)"
     ran_on_rustmx
     attempt ~/.local/bin/rustmx info
     says "$HOME/.openmpi/components/mca_mtl_rustmx.so"
-    popd
     run_make uninstall
     no_files_in ~/.openmpi ~/.local
 }
@@ -28,7 +25,7 @@ test_a_staged_install_has_a_modulefile_that_selects_rustmx() {
     prefix="$HOME/site's [own] apps" stage="$HOME/the stage"
     run_make install "PREFIX=$prefix" "DESTDIR=$stage"
     succeeded
-    [ ! -e "$prefix" ] && [ ! -e ~/.openmpi ] || fail "nothing outside DESTDIR"
+    [[ ! -e $prefix && ! -e ~/.openmpi ]] || fail "nothing outside DESTDIR"
     cp -r "$stage$prefix" "$prefix"
     run_make uninstall "PREFIX=$prefix" "DESTDIR=$stage"
     no_files_in "$stage"

@@ -31,7 +31,8 @@ static inline void pass_round(MPI_Comm comm, int tag)
     int before = (rank + size - 1) % size;
     for (int count = 1; count <= LONG; count += LONG - 1) {
         int *out = numbers(count, rank + tag), *in = numbers(count, -1);
-        MPI_Sendrecv(out, count, MPI_INT, (rank + 1) % size, tag, in, count, MPI_INT, before, tag, comm, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(out, count, MPI_INT, (rank + 1) % size, tag, in, count, MPI_INT, before, tag, comm,
+                     MPI_STATUS_IGNORE);
         for (int i = 0; i < count; i++) CHECK(in[i] == before + tag + i);
         free(out);
         free(in);

@@ -11,7 +11,8 @@ static MPI_Datatype new_type(int lead)
     MPI_Datatype blocks, record, whole;
     MPI_Type_create_hvector(BLOCKS, 1, STRIDE, MPI_DOUBLE, &blocks);
     MPI_Type_create_resized(blocks, 0, RECORD, &record);
-    MPI_Type_create_struct(2, (int[]){lead, RECORDS}, (MPI_Aint[]){0, RECORD}, (MPI_Datatype[]){MPI_BYTE, record}, &whole);
+    MPI_Type_create_struct(2, (int[]){lead, RECORDS}, (MPI_Aint[]){0, RECORD}, (MPI_Datatype[]){MPI_BYTE, record},
+                           &whole);
     MPI_Type_commit(&whole);
     MPI_Type_free(&blocks);
     MPI_Type_free(&record);
@@ -21,8 +22,9 @@ static MPI_Datatype new_type(int lead)
 /* Where the byte at `position` of the message lies in memory. */
 static int place(int position, int lead)
 {
+    if (position < lead) return position;
     int block = (position - lead) / 8;
-    return position < lead ? position : RECORD * (1 + block / BLOCKS) + STRIDE * (block % BLOCKS) + (position - lead) % 8;
+    return RECORD * (1 + block / BLOCKS) + STRIDE * (block % BLOCKS) + (position - lead) % 8;
 }
 
 int main(void)

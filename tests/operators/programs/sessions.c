@@ -100,10 +100,11 @@ static void early_end(void)
 
 static MPI_Comm shared;
 
-static void *chatter(void *tag)
+static void *chatter(void *argument)
 {
+    int tag = *(int *)argument;
     for (int i = 0, got; i < 300; i++) {
-        MPI_Sendrecv(&i, 1, MPI_INT, !rank, *(int *)tag, &got, 1, MPI_INT, !rank, *(int *)tag, shared, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(&i, 1, MPI_INT, !rank, tag, &got, 1, MPI_INT, !rank, tag, shared, MPI_STATUS_IGNORE);
         CHECK(got == i);
     }
     return NULL;
