@@ -4,7 +4,7 @@ use crate::Error;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Short enough to mend a lost packet soon, and long enough to take under a thousandth of a core.
 pub const TICK: Duration = Duration::from_millis(10);
@@ -12,6 +12,10 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// Ticks of unanswered calls after which a peer is dead: 20 seconds. Counting ticks, not reading a
 /// clock, means that time in which we ourselves were stopped is not held against the peer.
 pub const PATIENCE: u16 = 2000;
+
+/// Ticks that are late by up to this much are made up, which covers a wait for a busy core. A longer gap
+/// means that we were stopped, and a burst of ticks would spend the patience before any peer could answer.
+const MOST_MADE_UP: Duration = Duration::from_millis(100);
 
 /// The longest wait between repeats of a call, in ticks, so that a peer gets about 40 chances to answer.
 pub const LONGEST_WAIT: u8 = 50;
@@ -31,8 +35,11 @@ impl Ticker {
     pub fn start(mut tick: impl FnMut() + Send + 'static) -> Result<Self, Error> {
         let (stop, stopped) = mpsc::channel();
         let run = move || {
-            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            let mut due = Instant::now() + TICK;
+            while stopped.recv_timeout(due.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout)
+            {
                 tick();
+                due = next_due(due, Instant::now());
             }
         };
         let thread = without_signals(|| thread::Builder::new().name("rustmx-ud".into()).spawn(run))
@@ -59,6 +66,11 @@ impl Drop for Ticker {
     }
 }
 
+/// Counts from when the last tick was `due`, so that neither its work nor a late wake stretches the period.
+fn next_due(due: Instant, now: Instant) -> Instant {
+    due + TICK + now.saturating_duration_since(due + TICK + MOST_MADE_UP)
+}
+
 /// A new thread inherits the mask, so the program's signals go on reaching only its own threads.
 #[allow(unsafe_code)]
 fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
@@ -70,5 +82,29 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
         let spawned = spawn();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         spawned
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_wakes_do_not_stretch_the_patience() {
+        let start = Instant::now();
+        let (mut due, mut now) = (start, start);
+        for tick in 0..PATIENCE {
+            let delay = Duration::from_millis(if tick % 20 == 0 { 80 } else { 3 });
+            now = now.max(due) + delay;
+            due = next_due(due, now);
+        }
+        assert_eq!(due - start, Duration::from_secs(20));
+    }
+
+    #[test]
+    fn time_spent_stopped_is_not_made_up() {
+        let due = Instant::now();
+        let now = due + Duration::from_secs(60);
+        assert_eq!(now - next_due(due, now), MOST_MADE_UP);
     }
 }
