@@ -30,8 +30,8 @@ macro_rules! functions {
         pub(crate) struct $table { $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)* }
 
         impl $table {
-            fn find(library: &'static libloading::Library) -> Result<Self, LoadError> {
-                // SAFETY: the types are those of rdma-core's headers, and the library is never unloaded.
+            fn find(library: &libloading::Library) -> Result<Self, LoadError> {
+                // SAFETY: the types are those of rdma-core's headers, and a table is kept only with its library.
                 unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* }) }
             }
         }
@@ -83,6 +83,8 @@ pub struct Library {
     pub(crate) verbs: Verbs,
     pub(crate) mlx5: Result<Mlx5, LoadError>,
     copies_on_fork: bool,
+    /// Dropping either would unload it. Even a libmlx5 that lacks a function has registered its provider.
+    _files: (libloading::Library, Option<libloading::Library>),
 }
 
 impl Library {
@@ -95,19 +97,21 @@ impl Library {
             return Ok(library);
         }
         let file = open(folder, "libibverbs.so.1")?;
-        let verbs = Verbs::find(file)?;
+        let verbs = Verbs::find(&file)?;
         // SAFETY: neither call has an argument or a precondition.
         let copies_on_fork = unsafe {
             let unneeded =
-                ForkStatus::find(file).is_ok_and(|fork| (fork.ibv_is_fork_initialized)() == IBV_FORK_UNNEEDED);
+                ForkStatus::find(&file).is_ok_and(|fork| (fork.ibv_is_fork_initialized)() == IBV_FORK_UNNEEDED);
             if !unneeded {
                 // This fails if another library has already registered memory, and nothing else can then be done.
                 (verbs.ibv_fork_init)();
             }
             unneeded
         };
-        let mlx5 = open(folder, "libmlx5.so.1").and_then(Mlx5::find);
-        let library = Box::leak(Box::new(Self { folder: folder.map(Path::to_owned), verbs, mlx5, copies_on_fork }));
+        let mlx5_file = open(folder, "libmlx5.so.1");
+        let mlx5 = mlx5_file.as_ref().map_err(LoadError::clone).and_then(Mlx5::find);
+        let folder = folder.map(Path::to_owned);
+        let library = Box::leak(Box::new(Self { folder, verbs, mlx5, copies_on_fork, _files: (file, mlx5_file.ok()) }));
         loaded.push(library);
         Ok(library)
     }
@@ -124,8 +128,7 @@ impl Library {
     }
 }
 
-fn open(folder: Option<&Path>, name: &str) -> Result<&'static libloading::Library, LoadError> {
+fn open(folder: Option<&Path>, name: &str) -> Result<libloading::Library, LoadError> {
     // SAFETY: the constructors of rdma-core's libraries only register providers.
-    let library = unsafe { libloading::Library::new(folder.unwrap_or(Path::new("")).join(name)) }?;
-    Ok(Box::leak(Box::new(library)))
+    Ok(unsafe { libloading::Library::new(folder.unwrap_or(Path::new("")).join(name)) }?)
 }
