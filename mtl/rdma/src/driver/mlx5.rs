@@ -1,6 +1,7 @@
 //! Drives an mlx5 card directly: we write its work requests, ring its doorbells and parse its completions.
 
 mod barrier;
+mod cursor;
 mod doorbell;
 mod inbox;
 mod ring;
