@@ -8,6 +8,8 @@ pub mod packet;
 #[allow(unsafe_code)]
 mod reads;
 mod station;
+#[cfg(test)]
+mod tests;
 
 pub use station::{Link, NO_LANE, NOBODY, Receiving, Station};
 
