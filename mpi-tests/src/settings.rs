@@ -54,10 +54,13 @@ pub fn batched() -> bool {
     text("RUSTMX_TEST_BATCH").is_some_and(|value| value != "0")
 }
 
-/// Whether the environment has chosen the transports or the hosts, which tests that make their own cannot follow.
+/// Whether the environment has chosen the transports, the hosts or the launcher. Tests that make their own hosts rely
+/// on Open MPI 4.1's.
 pub fn fabric_is_given() -> bool {
     transports().is_some()
-        || ["RUSTMX_TEST_AROUND_MPIRUN", "RUSTMX_TEST_MPIRUN_OPTIONS"].into_iter().any(|name| text(name).is_some())
+        || ["MPIRUN", "RUSTMX_TEST_AROUND_MPIRUN", "RUSTMX_TEST_MPIRUN_OPTIONS"]
+            .into_iter()
+            .any(|name| text(name).is_some())
 }
 
 pub fn soak_seconds() -> u64 {
