@@ -1,13 +1,13 @@
 MINUTES ?= 20
 JOBS ?= 500
-LONG := $(CARGO) test --quiet -p rustmx-mpi-tests --test long -- --exact
+LONG := $(CARGO) test --quiet --workspace --test long -- --exact
 
 .PHONY: test-cluster test-faults test-finalize test-valgrind test-yama soak bench-crowded
 
 test: test-cluster
 
 test-cluster: setup-tests
-	$(CARGO) test --quiet -p rustmx-conformance --test cluster
+	$(CARGO) test --quiet --workspace --test cluster
 
 test-faults test-valgrind: test-%: setup-tests component
 	$(LONG) $*

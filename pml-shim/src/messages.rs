@@ -7,7 +7,7 @@ use rustmx_transport::{PeerId, PeerName};
 
 use crate::buffer::MpiBuffer;
 use crate::host::{Request, Status};
-use crate::state::{run, with};
+use crate::state::{begin, run, with};
 
 /// A message's envelope, or a receive's pattern with -1 for any source or tag.
 #[repr(C)]
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn rustmx_send(
 ) {
     let mode = if synchronous { Mode::Synchronous } else { Mode::Standard };
     // SAFETY: the caller's promise. The id is stored before any thread can complete the request.
-    run(|shim| unsafe {
+    begin(request, |shim| unsafe {
         let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
         (*request).id = shim.engine.send(PeerId(peer), label.envelope(), mode, buffer).0;
     });
@@ -103,7 +103,8 @@ pub unsafe extern "C" fn rustmx_receive(
     convertor: *mut c_void,
     request: *mut Request,
 ) {
-    run(
+    begin(
+        request,
         #[inline(always)]
         // SAFETY: as in `rustmx_send`.
         move |shim| unsafe {
@@ -122,7 +123,7 @@ pub unsafe extern "C" fn rustmx_receive_claimed(
     request: *mut Request,
 ) {
     // SAFETY: as in `rustmx_send`.
-    run(|shim| unsafe {
+    begin(request, |shim| unsafe {
         let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
         (*request).id = shim.engine.receive_claimed(MessageId(message), buffer).0;
     });

@@ -84,20 +84,44 @@ pub fn run<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
     result
 }
 
+/// Like `with`, for work that starts `request`: completes it if it has finished, and leaves the others to `run`.
+/// Their callbacks might want a lock that our caller holds, as those of coll/adapt do.
+#[inline(always)]
+pub fn begin(request: *mut Request, work: impl FnOnce(&mut Shim)) {
+    let finished = with(
+        #[inline(always)]
+        |shim| {
+            work(shim);
+            shim.engine.newest_completion(|buffer| buffer.request == request).map(describe)
+        },
+    );
+    if let Some(finished) = finished {
+        complete(finished);
+    }
+}
+
 #[inline(never)]
 fn complete_all() {
-    while let Some((request, ending, status, more)) = with(next_completion) {
-        // SAFETY: the request has waited for this one call. Nothing is borrowed, so it may call back in.
-        unsafe { (host().complete)(request, ending, status) };
+    let next = |shim: &mut Shim| Some((describe(shim.engine.next_completion()?), shim.engine.has_completions()));
+    while let Some((finished, more)) = with(next) {
+        complete(finished);
         if !more {
             break;
         }
     }
 }
 
+type Finished = (*mut Request, Ending, Status);
+
 #[inline(always)]
-fn next_completion(shim: &mut Shim) -> Option<(*mut Request, Ending, Status, bool)> {
-    let Completion { buffer, outcome } = shim.engine.next_completion()?;
+fn complete((request, ending, status): Finished) {
+    // SAFETY: the request has waited for this one call. Nothing is borrowed, so it may call back in.
+    unsafe { (host().complete)(request, ending, status) };
+}
+
+/// Drops the buffer, which needs the lock.
+#[inline(always)]
+fn describe(Completion { buffer, outcome }: Completion<MpiBuffer>) -> Finished {
     let nothing = Status { source: Pattern::ANY_SOURCE, tag: Pattern::ANY_TAG, len: 0 };
     let (ending, status) = match outcome {
         Outcome::Received(status) => {
@@ -108,5 +132,5 @@ fn next_completion(shim: &mut Shim) -> Option<(*mut Request, Ending, Status, boo
         Outcome::Cancelled => (Ending::Cancelled, nothing),
         Outcome::Failed(_) => (Ending::Failed, nothing),
     };
-    Some((buffer.request, ending, status, shim.engine.has_completions()))
+    (buffer.request, ending, status)
 }

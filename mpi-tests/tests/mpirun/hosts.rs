@@ -12,6 +12,7 @@ pub const TESTS: &[JobTest] = &[
     job_test!(an_unreachable_peer_is_explained, own_fabric),
     job_test!(windows_work_on_one_host_and_two, own_fabric),
     job_test!(wrong_network_settings_list_the_choices, own_fabric),
+    job_test!(too_little_locked_memory_is_said_once, own_fabric),
     job_test!(a_transport_left_out_for_want_of_locked_memory_is_named, own_fabric),
     job_test!(a_failed_registration_is_said_once_and_copied, own_fabric),
     job_test!(a_dead_peer_on_shm, own_fabric),
@@ -100,6 +101,12 @@ fn wrong_network_settings_list_the_choices() -> Verdict {
     ]
     .into_iter()
     .try_for_each(|(name, value, words)| refused(job.clone().mca(&format!("mtl_rustmx_{name}"), value), &[words]))
+}
+
+fn too_little_locked_memory_is_said_once() -> Verdict {
+    let outcome = two_hosts(&format!("{TWO_CARDS} --memlock 64k"), 2).run(PAIRS);
+    outcome.require(!outcome.status.success(), "the job to fail")?;
+    outcome.require(outcome.output.matches("`ulimit -l`").count() == 1, "one mention of `ulimit -l`")
 }
 
 /// RC fits, and UD beside it does not.

@@ -30,7 +30,7 @@ impl<B: Buffer> Sink for State<B> {
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
-        self.fail(peer, Health::Failed, format_args!("has failed: {cause}"));
+        self.fail(peer, Health::Leaving, format_args!("has failed: {cause}"));
     }
 }
 
@@ -74,7 +74,7 @@ impl<B: Buffer> State<B> {
             Frame::Begin(announcement, payload) => self.on_announcement(from, announcement, false, payload)?,
             Frame::Offer(announcement, key) => self.on_announcement(from, announcement, true, key)?,
             // What these frames name went with the peer.
-            _ if self.peers[from].health != Health::Sound => {}
+            _ if self.peers[from].health >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
             Frame::Data { receive, offset, bytes } => self.on_data(from, receive, offset, bytes)?,
             Frame::Control(Control::Pull { send, receive, start, end }) => {

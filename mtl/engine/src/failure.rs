@@ -30,6 +30,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 break;
             }
         }
+        state.peers[peer].health = state.peers[peer].health.max(Health::Failed);
         state.peers[peer].arriving = None;
         state.orphans.retain(|&(sender, _)| sender != peer);
 
@@ -61,9 +62,7 @@ impl<B: Buffer> State<B> {
         }
         let peer = &mut self.peers[peer];
         peer.allowance = 0;
-        if peer.health != Health::Garbled {
-            peer.health = health;
-        }
+        peer.health = peer.health.max(health);
     }
 
     /// The peer that `pattern` names, if it names one.
@@ -77,7 +76,7 @@ impl<B: Buffer> State<B> {
 
     #[cold]
     fn failed_source(&mut self, pattern: Pattern) -> Option<PeerId> {
-        self.source(pattern).filter(|&peer| self.peers[peer].health != Health::Sound)
+        self.source(pattern).filter(|&peer| self.peers[peer].health >= Health::Failed)
     }
 
     #[cold]

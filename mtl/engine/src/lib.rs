@@ -129,6 +129,7 @@ struct State<B> {
 enum Chore {
     Fetch(Handle),
     Withdraw(PeerId, Exposure),
+    Revoke(PeerId, Exposure),
     Abandon(PeerId),
 }
 
@@ -192,6 +193,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         self.state.completions.pop_front()
     }
 
+    /// The newest completion, if it is the one wanted.
+    #[inline(always)]
+    pub fn newest_completion(&mut self, wanted: impl FnOnce(&B) -> bool) -> Option<Completion<B>> {
+        wanted(&self.state.completions.back()?.buffer).then(|| self.state.completions.pop_back())?
+    }
+
     #[inline]
     pub fn has_completions(&self) -> bool {
         !self.state.completions.is_empty()
@@ -222,6 +229,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 match chore {
                     Chore::Fetch(receive) => self.fetch(receive),
                     Chore::Withdraw(reader, exposure) => self.transport.withdraw(reader, exposure),
+                    Chore::Revoke(reader, exposure) => self.transport.revoke(reader, exposure),
                     Chore::Abandon(peer) => self.abandon(peer),
                 }
             }

@@ -139,7 +139,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 peers.set_route(to, route);
                 peers[to].stats_row = self.state.stats.row(route.transport);
             }
-            Err(reason) => self.state.fail(to, Health::Failed, format_args!("is unreachable: {reason}")),
+            Err(reason) => self.state.fail(to, Health::Leaving, format_args!("is unreachable: {reason}")),
         }
         self.state.peers.route(to)
     }

@@ -31,10 +31,13 @@ pub struct Peer {
     pub stats_row: u8,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// It only ever gets worse.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     Sound,
-    /// Frames that it sent before are still good.
+    /// Nothing more can be sent to it, but its last frames are still being taken in.
+    Leaving,
+    /// Whole messages that it sent before are still good.
     Failed,
     /// It broke the protocol, so nothing more from it is believed.
     Garbled,

@@ -74,16 +74,23 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// The message that a receive would take now.
     pub fn probe(&mut self, pattern: Pattern) -> Option<Status> {
-        let message = self.state.matcher.find_message(pattern)?;
+        let message = self.find_or_await(pattern)?;
         Some(self.state.messages.at(message).1.status())
     }
 
     /// Like `probe`, but only [`Self::receive_claimed`] can receive the message afterwards.
     pub fn claim(&mut self, pattern: Pattern) -> Option<(MessageId, Status)> {
-        let slot = self.state.matcher.find_message(pattern)?;
+        let slot = self.find_or_await(pattern)?;
         self.state.matcher.remove_message(pattern.context, slot);
         let (handle, message) = self.state.messages.at(slot);
         Some((MessageId(handle.bits()), message.status()))
+    }
+
+    /// A blocking probe is a loop of these, and must hear if its source has ended.
+    fn find_or_await(&mut self, pattern: Pattern) -> Option<u32> {
+        let message = self.state.matcher.find_message(pattern);
+        self.state.watch.probed = message.is_none().then_some(pattern);
+        message
     }
 
     /// # Panics
@@ -156,7 +163,7 @@ impl<B: Buffer> State<B> {
             back,
             reading: 0,
         }));
-        if payload.len() == back || self.peers[peer].health != Health::Sound {
+        if payload.len() == back || self.peers[peer].health >= Health::Failed {
             self.finish_transfer(handle);
         } else if offered {
             self.chores.push_back(Chore::Fetch(handle));

@@ -160,15 +160,17 @@ impl<B: Buffer> State<B> {
     }
 
     pub(crate) fn on_read(&mut self, receive: Handle, result: Result<(), ReadFailed>) {
-        let (buffer, transfer) = self.transfer(receive).expect("a receive outlives its read");
+        let peer = self.transfer(receive).expect("a receive outlives its read").1.peer;
+        // A sender that has failed may have given its buffer back to the user while we read it.
+        let sound = self.peers[peer].health == Health::Sound;
+        let (buffer, transfer) = self.transfer(receive).expect("still matched");
         let len = std::mem::take(&mut transfer.reading);
-        if result.is_err() {
+        if result.is_err() || !sound {
             transfer.back += len;
             transfer.key.clear();
         }
         debug_assert!(transfer.back <= buffer.size());
-        let (peer, whole) = (transfer.peer, transfer.front == transfer.back);
-        if whole || self.peers[peer].health != Health::Sound {
+        if transfer.front == transfer.back || !sound {
             self.finish_transfer(receive);
         } else if result.is_err() {
             self.pull(receive);

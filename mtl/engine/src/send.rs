@@ -102,6 +102,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
     pub fn send(&mut self, to: PeerId, envelope: Envelope, mode: Mode, mut buffer: B) -> SendId {
         let Some(route) = self.route(to) else {
+            self.settle();
             self.state.complete(buffer, Outcome::Failed(to));
             return SendId(0);
         };
@@ -180,7 +181,9 @@ impl<B: Buffer> State<B> {
             self.stats.count(self.peers[peer].stats_row, protocol, buffer.size());
         }
         if let Some(exposed) = exposed {
-            self.chores.push_back(Chore::Withdraw(peer, exposed.0));
+            // A receiver that does not know of the failure must not read what the user puts in the buffer next.
+            let end = if matches!(outcome, Outcome::Failed(_)) { Chore::Revoke } else { Chore::Withdraw };
+            self.chores.push_back(end(peer, exposed.0));
         }
         self.complete(buffer, outcome);
     }

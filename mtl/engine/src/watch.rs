@@ -9,7 +9,7 @@ use rustmx_transport::{PeerId, Transport};
 use crate::peers::Health;
 use crate::send::Stage;
 use crate::slab::KEPT_ENTRIES;
-use crate::{Buffer, Engine};
+use crate::{Buffer, Engine, Pattern};
 
 /// Polls between looks at the clock, which then costs too little to measure.
 const POLLS_PER_LOOK: u32 = 1024;
@@ -30,6 +30,8 @@ pub struct Watch {
     idle: Duration,
     hang_report: Option<Duration>,
     warned_of_hold: bool,
+    /// What the last probe did not find.
+    pub probed: Option<Pattern>,
 }
 
 impl Watch {
@@ -43,6 +45,7 @@ impl Watch {
             idle,
             hang_report,
             warned_of_hold: false,
+            probed: None,
         }
     }
 
@@ -101,11 +104,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let state = &mut self.state;
         let mut peers: HashSet<_> = state.sends.iter().map(|(_, send)| send.peer).collect();
         peers.extend(state.peers.backlogged.iter().copied());
-        let mut sources = HashSet::new();
+        let mut sources: HashSet<_> = state.watch.probed.take().into_iter().collect();
         for (_, receive) in state.receives.iter() {
             match &receive.transfer {
                 Some(transfer) => peers.insert(transfer.peer),
-                None => sources.insert(crate::Pattern { tag: 0, ..receive.pattern }),
+                None => sources.insert(Pattern { tag: 0, ..receive.pattern }),
             };
         }
         peers.extend(sources.into_iter().filter_map(|pattern| state.source(pattern)));

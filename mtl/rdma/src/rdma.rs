@@ -104,6 +104,10 @@ impl Transport for Rdma {
         unsafe { dispatch!(self, transport => transport.expose(reader, region)) }
     }
 
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        dispatch!(self, transport => transport.revoke(reader, exposure))
+    }
+
     fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
         dispatch!(self, transport => transport.withdraw(reader, exposure))
     }

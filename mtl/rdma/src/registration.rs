@@ -111,6 +111,14 @@ impl Cache {
         self.trim(MOST_IDLE_ENTRIES);
     }
 
+    /// Like `release`, but the key stops working as soon as no other message uses it.
+    pub fn revoke(&mut self, index: usize) {
+        if let Some(entry) = self.entries.get_mut(index) {
+            entry.reusable = false;
+        }
+        self.release(index);
+    }
+
     /// Unpins memory that the program has given up.
     #[inline]
     pub fn forget_released(&mut self) {

@@ -237,6 +237,10 @@ impl<W: Wiring> Transport for Reliable<W> {
         self.station.expose(region)
     }
 
+    fn revoke(&mut self, _reader: PeerId, exposure: Exposure) {
+        self.station.cache.revoke(exposure.0 as usize);
+    }
+
     fn withdraw(&mut self, _reader: PeerId, exposure: Exposure) {
         self.station.cache.release(exposure.0 as usize);
     }

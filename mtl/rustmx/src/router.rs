@@ -117,7 +117,7 @@ fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String
     }
     // A port that is usable but will not open has most likely been given a wrong value.
     let why = opened.absences.join("; ");
-    if settings.rdma == Default::default() { Ok(Err(why)) } else { Err(Error::Unavailable(why)) }
+    if settings.rdma == Default::default() && !place.spans_nodes { Ok(Err(why)) } else { Err(Error::Unavailable(why)) }
 }
 
 /// Connects through one transport, if both ends have it.
@@ -206,7 +206,13 @@ impl Transport for Router {
 
     fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
         if let Some(rails) = self.rdma_lane(reader) {
-            rails.withdraw(reader, exposure);
+            rails.end_exposure(reader, exposure, Transport::withdraw);
+        }
+    }
+
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        if let Some(rails) = self.rdma_lane(reader) {
+            rails.end_exposure(reader, exposure, Transport::revoke);
         }
     }
 
@@ -230,7 +236,7 @@ impl Transport for Router {
     }
 
     fn check(&mut self, peer: PeerId) {
-        if let Some(shm) = &mut self.shm {
+        if let (Some(Lane::Shm), Some(shm)) = (self.lanes.get(peer), &mut self.shm) {
             shm.check(peer);
         }
     }

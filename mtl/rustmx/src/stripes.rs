@@ -1,6 +1,7 @@
 //! Spreads a long remote read over the rails to its peer, and reissues a part whose rail fails.
 #![allow(unsafe_code)]
 
+use rustmx_rdma::Rdma;
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, Sink, Transport};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -78,9 +79,10 @@ impl Rails {
         (!exposures.is_empty()).then(|| (Exposure(self.stripes.exposures.insert(exposures) as u64), key))
     }
 
-    pub fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
+    /// `end` withdraws or revokes it on each rail.
+    pub fn end_exposure(&mut self, reader: PeerId, exposure: Exposure, end: fn(&mut Rdma, PeerId, Exposure)) {
         for (endpoint, exposure) in self.stripes.exposures.remove(exposure.0 as usize) {
-            self.endpoints[usize::from(endpoint)].rdma.withdraw(reader, exposure);
+            end(&mut self.endpoints[usize::from(endpoint)].rdma, reader, exposure);
         }
     }
 

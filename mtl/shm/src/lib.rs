@@ -67,6 +67,7 @@ pub struct Shm {
     /// A segment that only this process ever attaches, so peers in any namespace can see whether it lives.
     lifeline: Segment,
     siblings_admitted: bool,
+    connects_to_sweep: usize,
 }
 
 impl Shm {
@@ -102,6 +103,7 @@ impl Shm {
             cookie,
             lifeline,
             siblings_admitted: false,
+            connects_to_sweep: 0,
         })
     }
 
@@ -122,6 +124,23 @@ impl Shm {
             self.leases.push(to);
         }
         Ok(())
+    }
+
+    /// Our link keeps an ended peer's segment alive, so a rank that spawns again and again would use them all up.
+    fn release_departed(&mut self) {
+        if self.connects_to_sweep > 0 {
+            self.connects_to_sweep -= 1;
+            return;
+        }
+        let links: Vec<_> = self.links.iter_mut().map(|(peer, link)| (peer, sysv::is_gone(link.lifeline))).collect();
+        for (peer, gone) in links {
+            if gone {
+                self.links.remove(peer);
+            } else {
+                // Waiting as many connects as there are live links makes the sweep O(1) for each.
+                self.connects_to_sweep += 1;
+            }
+        }
     }
 
     fn report(&mut self, event: Event) {
@@ -176,6 +195,7 @@ impl Transport for Shm {
             })
         })?;
         let process = Process::new(address.pid.get(), address.cookie.get(), address.cookie_address.get() as usize);
+        self.release_departed();
         self.links.insert(peer, Box::new(Link::new(mailbox, process, address.lifeline.get())));
         Ok(Self::ROUTE)
     }
@@ -227,9 +247,25 @@ impl Transport for Shm {
 
     fn check(&mut self, peer: PeerId) {
         self.receiver.skip_abandoned();
-        if self.links.get(peer).is_some_and(|link| sysv::is_gone(link.lifeline)) {
+        if self.links.get(peer).is_none_or(|link| sysv::is_gone(link.lifeline)) {
             self.links.remove(peer);
             self.report(Event::Gone(peer));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_segments_of_peers_that_have_ended_are_let_go() {
+        let mut parent = Shm::open(PeerName(0), "here").unwrap();
+        let segments = [1, 2, 3, 4, 5, 6].map(|child| {
+            let shm = Shm::open(PeerName(child.into()), "here").unwrap();
+            parent.connect(PeerId(child), shm.name, &shm.address()).unwrap();
+            shm.receiver.segment()
+        });
+        assert_eq!(segments.map(sysv::is_gone), [true, true, true, true, true, false]);
     }
 }

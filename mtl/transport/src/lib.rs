@@ -62,6 +62,11 @@ pub trait Transport {
     /// Ends an exposure made for `reader`.
     fn withdraw(&mut self, _reader: PeerId, _exposure: Exposure) {}
 
+    /// Ends an exposure whose reader may still try its key, which must then fail.
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        self.withdraw(reader, exposure);
+    }
+
     /// Starts to fill `into`, of any length above zero, from `offset` bytes into the region that `from`
     /// exposed as `key`. The transport queues and splits the read as it needs. After `Ok`, a later
     /// poll calls [`Sink::read_finished`] exactly once, even if the peer fails.

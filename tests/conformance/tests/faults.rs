@@ -141,3 +141,32 @@ fn damaged_frames_harm_only_their_senders_traffic() {
     }
     assert!(failures > 100, "only {failures} runs noticed the damage");
 }
+
+#[test]
+fn messages_sent_whole_outlive_their_sender() {
+    let mut job = Job::<Node>::new(2);
+    let messages = [8, 30_000].map(|len| pattern_bytes(len, len));
+    for message in &messages {
+        let send = job.send(1, 0, 0, message);
+        assert_eq!(job.outcome(send), Some(Outcome::Sent));
+    }
+    job.kill(1);
+    let reply = job.send(0, 1, 0, b"too late");
+    assert!(matches!(job.outcome(reply), Some(Outcome::Failed(_))));
+    for message in &messages {
+        let receive = job.receive(0, 1, 0, message.len());
+        job.expect(receive, 1, 0, message);
+    }
+}
+
+#[test]
+fn a_probe_learns_that_its_source_has_ended() {
+    let mut job = Job::<Node>::new(2);
+    job.kill(1);
+    let (pattern, start) = (job.pattern(1, 0), std::time::Instant::now());
+    while job.engine(0).failed_source(pattern).is_none() {
+        assert_eq!(job.probe(0, 1, 0), None);
+        assert!(start.elapsed().as_secs() < 60, "the probe would hang");
+        job.engine(0).progress();
+    }
+}
