@@ -53,7 +53,7 @@ fn job(name: &str, cases: Vec<&'static Case>) -> Trial {
 /// its whole job.
 fn under_thread_multiple() -> Verdict {
     let fits = |case: &&Case| case.ranks == 2 && case.isolation == Isolation::Shareable && !case.huge && !case.only_shm;
-    let threaded = cases::all().find(|case| case.threaded);
+    let threaded = cases::all().filter(fits).find(|case| case.threaded);
     let others = cases::all().filter(fits).filter(|case| !case.threaded);
     let names: Vec<_> = threaded.into_iter().chain(others).map(Case::name).collect();
     launcher().pass(&names).map(drop)

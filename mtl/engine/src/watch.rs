@@ -12,7 +12,7 @@ use crate::slab::KEPT_ENTRIES;
 use crate::{Buffer, Engine, Pattern};
 
 /// Polls between looks at the clock, which then costs too little to measure.
-const POLLS_PER_LOOK: u32 = 1024;
+const POLLS_PER_LOOK: u32 = 256;
 /// Between checks on the peers that operations wait for.
 const ROUND: Duration = Duration::from_secs(1);
 /// After this long with nothing happening, a send that the receiver's budget holds back is worth a warning.
@@ -60,7 +60,8 @@ impl Watch {
     fn look(&mut self) -> Range<Duration> {
         self.countdown = POLLS_PER_LOOK;
         let before = self.idle;
-        let gap = std::mem::replace(&mut self.last_look, Instant::now()).elapsed().min(LONGEST_GAP);
+        let now = Instant::now();
+        let gap = (now - std::mem::replace(&mut self.last_look, now)).min(LONGEST_GAP);
         self.idle = if std::mem::take(&mut self.events) == 0 { before + gap } else { Duration::ZERO };
         before..self.idle
     }
