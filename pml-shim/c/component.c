@@ -185,6 +185,7 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool
         .size = ompi_process_info.num_procs,
         .local_rank = ompi_process_info.my_local_rank,
         .spans_nodes = spans_nodes(),
+        .crowded = (long)ompi_process_info.num_local_peers >= sysconf(_SC_NPROCESSORS_ONLN),
         .threaded = shim_threaded,
         .watch_memory = shim_watch_memory,
         .settings = (const char *const *)shim_settings,

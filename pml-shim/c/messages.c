@@ -112,13 +112,25 @@ int shim_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, 
     return OMPI_SUCCESS;
 }
 
+static inline int start_receive(ompi_communicator_t *comm, int source, int tag, opal_convertor_t *convertor,
+                                request_t *request)
+{
+    data_t data = data_of(convertor);
+    return rustmx_receive(label_of(comm, source, tag), data.base, data.len, data.convertor, &request->engine);
+}
+
+__attribute__((noinline)) static int start_guarded_receive(ompi_communicator_t *comm, int source, int tag,
+                                                           opal_convertor_t *convertor, mca_mtl_request_t *mtl_request)
+{
+    return start_receive(comm, source, tag, convertor, prepare(mtl_request, false, convertor));
+}
+
+/* Both ways end in a jump, so that a job without threads saves no registers here. */
 int shim_irecv(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, opal_convertor_t *convertor,
                mca_mtl_request_t *mtl_request)
 {
-    request_t *request = prepare(mtl_request, false, convertor);
-    data_t data = data_of(convertor);
-    rustmx_receive(label_of(comm, source, tag), data.base, data.len, data.convertor, &request->engine);
-    return OMPI_SUCCESS;
+    if (OPAL_UNLIKELY(shim_threaded)) return start_guarded_receive(comm, source, tag, convertor, mtl_request);
+    return start_receive(comm, source, tag, convertor, prepare(mtl_request, false, convertor));
 }
 
 static int probe(RustmxLabel label, uint64_t *claimed, int *found, RustmxStatus *seen, ompi_status_public_t *status)

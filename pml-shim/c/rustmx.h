@@ -77,6 +77,7 @@ typedef struct {
   size_t size;
   size_t local_rank;
   bool spans_nodes;
+  bool crowded;
   bool threaded;
   bool (*watch_memory)(void);
   const char *const *settings;
@@ -173,7 +174,7 @@ void rustmx_send(uint32_t peer,
                  void *convertor,
                  RustmxRequest *request);
 
-void rustmx_receive(RustmxLabel label, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
+int rustmx_receive(RustmxLabel label, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
 
 void rustmx_receive_claimed(uint64_t message, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
 

@@ -36,7 +36,7 @@ typedef struct {
 
 /* component.c */
 extern mca_mtl_base_component_2_0_0_t mca_mtl_rustmx_component;
-extern bool shim_threaded;
+extern __attribute__((visibility("hidden"))) bool shim_threaded;
 extern bool shim_in_use;
 
 /* fit.c */

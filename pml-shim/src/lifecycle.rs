@@ -34,6 +34,7 @@ pub struct Job {
     pub size: usize,
     pub local_rank: usize,
     pub spans_nodes: bool,
+    pub crowded: bool,
     pub threaded: bool,
     pub watch_memory: extern "C" fn() -> bool,
     /// The text of each setting, in `rustmx_setting`'s order. Null is the default.
@@ -166,6 +167,7 @@ pub unsafe extern "C" fn rustmx_start(
         job_size: job.size,
         local_rank: job.local_rank,
         spans_nodes: job.spans_nodes,
+        crowded: job.crowded,
         watch_memory: Some(job.watch_memory),
     };
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };

@@ -56,7 +56,8 @@ pub extern "C" fn rustmx_close_context(context: u32) {
 pub extern "C" fn rustmx_progress() -> c_int {
     run(
         #[inline(always)]
-        |shim| shim.engine.progress(),
+        // Open MPI may yield the core if we say that nothing has happened.
+        |shim| shim.engine.progress() + usize::from(shim.engine.has_completions()),
     ) as c_int
 }
 
@@ -95,6 +96,7 @@ pub unsafe extern "C" fn rustmx_send(
     });
 }
 
+/// Returns Open MPI's code for success, so that the caller can end with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_receive(
     label: Label,
@@ -102,7 +104,7 @@ pub unsafe extern "C" fn rustmx_receive(
     len: usize,
     convertor: *mut c_void,
     request: *mut Request,
-) {
+) -> c_int {
     begin(
         request,
         #[inline(always)]
@@ -112,6 +114,7 @@ pub unsafe extern "C" fn rustmx_receive(
             (*request).id = shim.engine.receive(label.pattern(), buffer).0;
         },
     );
+    0
 }
 
 #[unsafe(no_mangle)]

@@ -19,6 +19,8 @@ pub struct Place {
     /// Among the job's ranks on this node.
     pub local_rank: usize,
     pub spans_nodes: bool,
+    /// The node has more of the job's ranks than cores.
+    pub crowded: bool,
     /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says whether that works.
     pub watch_memory: Option<extern "C" fn() -> bool>,
 }
@@ -26,7 +28,15 @@ pub struct Place {
 impl Place {
     /// In a job on one node.
     pub fn new(name: PeerName, node: &str, job_size: usize) -> Self {
-        Self { name, node: node.into(), job_size, local_rank: 0, spans_nodes: false, watch_memory: None }
+        Self {
+            name,
+            node: node.into(),
+            job_size,
+            local_rank: 0,
+            spans_nodes: false,
+            crowded: false,
+            watch_memory: None,
+        }
     }
 }
 
@@ -58,7 +68,8 @@ impl Router {
     pub fn open(settings: &Settings, place: &Place) -> Result<Self, Error> {
         let loopback = settings.allows(Loopback::NAME).then(|| Loopback::new(place.name));
         let shm = settings.allows(Shm::NAME).then(|| Shm::open(place.name, &place.node)).transpose();
-        let shm = shm.map_err(|error| Error::Unavailable(error.to_string()))?;
+        let mut shm = shm.map_err(|error| Error::Unavailable(error.to_string()))?;
+        shm.iter_mut().filter(|_| place.crowded).for_each(Shm::prefer_single_copy);
         let rails = open_rails(settings, place)?;
         if let Err(why) = &rails {
             if !settings.asks_for_rdma() {
@@ -155,6 +166,7 @@ impl Transport for Router {
                 _ if route.same_process => "one copy".into(),
                 Reads::Never => "pipelined copy".into(),
                 Reads::OnStall => "pipelined copy, or single copy if the sender stalls".into(),
+                Reads::From(_) if lane == Lane::Shm => "single copy if contiguous, since the ranks share cores".into(),
                 Reads::From(least) => format!("pipelined copy, or RDMA read from {least} bytes if contiguous"),
             };
             let why = if refusals.is_empty() { String::new() } else { format!(" (not {})", refusals.join("; not ")) };

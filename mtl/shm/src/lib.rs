@@ -66,6 +66,7 @@ pub struct Shm {
     cookie: u64,
     /// A segment that only this process ever attaches, so peers in any namespace can see whether it lives.
     lifeline: Segment,
+    reads: Reads,
     siblings_admitted: bool,
     connects_to_sweep: usize,
 }
@@ -80,7 +81,7 @@ impl Shm {
         min_piece: 2 << 10,
         // Past this, waiting for the receive adds a few percent, and spares an unexpected message its third copy.
         eager_limit: 64 << 10,
-        // The kernel's copy pins page after page, and loses to two overlapped copies at every size.
+        // The kernel's copy pins page after page, and loses to two copies on two cores at every size.
         reads: Reads::OnStall,
         same_process: false,
     };
@@ -102,9 +103,15 @@ impl Shm {
             node: node.into(),
             cookie,
             lifeline,
+            reads: Self::ROUTE.reads,
             siblings_admitted: false,
             connects_to_sweep: 0,
         })
+    }
+
+    /// For ranks that take turns on the cores. Their copies cannot overlap, and each ringful would cost two turns.
+    pub fn prefer_single_copy(&mut self) {
+        self.reads = Reads::From(Self::ROUTE.eager_limit);
     }
 
     /// Whether the kernel lets this process use single copy at all.
@@ -197,7 +204,7 @@ impl Transport for Shm {
         let process = Process::new(address.pid.get(), address.cookie.get(), address.cookie_address.get() as usize);
         self.release_departed();
         self.links.insert(peer, Box::new(Link::new(mailbox, process, address.lifeline.get())));
-        Ok(Self::ROUTE)
+        Ok(Route { reads: self.reads, ..Self::ROUTE })
     }
 
     #[inline(always)]

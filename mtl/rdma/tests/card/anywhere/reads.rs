@@ -110,6 +110,19 @@ card_tests! {
     }
 
     #[on(IB)]
+    fn a_revoked_key_is_not_kept() {
+        trust_memory_hooks();
+        let memory = Mapping::new(LEN, 1);
+        for kind in kinds_with_reads() {
+            let mut job = Job::new(kind, 2);
+            let (exposure, revoked) = job.expose(0, 1, memory.region()).unwrap();
+            job.ranks[0].rdma().revoke(PeerId(1), exposure);
+            assert_ne!(job.expose(0, 1, memory.region()).unwrap().1, revoked);
+            assert_eq!(cache_use(&job), [0, 2]);
+        }
+    }
+
+    #[on(IB)]
     fn a_fork_harms_neither_parent_nor_child() {
         trust_memory_hooks();
         for kind in kinds_with_reads() {
