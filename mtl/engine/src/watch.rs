@@ -13,6 +13,8 @@ use crate::{Buffer, Engine, Pattern};
 
 /// Polls between looks at the clock, which then costs too little to measure.
 const POLLS_PER_LOOK: u32 = 256;
+/// For a hang report, which must come on time even where each poll yields a busy core.
+const POLLS_PER_TIMED_LOOK: u32 = 8;
 /// Between checks on the peers that operations wait for.
 const ROUND: Duration = Duration::from_secs(1);
 /// After this long with nothing happening, a send that the receiver's budget holds back is worth a warning.
@@ -38,7 +40,7 @@ impl Watch {
     pub fn new(hang_report: Option<Duration>) -> Self {
         let (now, idle) = (Instant::now(), Duration::ZERO);
         Self {
-            countdown: POLLS_PER_LOOK,
+            countdown: 1,
             events: 0,
             last_look: now,
             last_round: now,
@@ -58,7 +60,7 @@ impl Watch {
 
     /// Returns the idle time before this look and after it.
     fn look(&mut self) -> Range<Duration> {
-        self.countdown = POLLS_PER_LOOK;
+        self.countdown = if self.hang_report.is_some() { POLLS_PER_TIMED_LOOK } else { POLLS_PER_LOOK };
         let before = self.idle;
         let now = Instant::now();
         let gap = (now - std::mem::replace(&mut self.last_look, now)).min(LONGEST_GAP);
