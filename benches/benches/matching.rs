@@ -1,7 +1,5 @@
 //! The cost of one match, by pattern and queue depth. Each queue is emptied in the order that is worst for a list.
 
-use std::hint::black_box;
-
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use rustmx_engine::matching::Matcher;
 use rustmx_engine::{Envelope, Pattern};
@@ -21,7 +19,7 @@ type Round = fn(&mut Matcher, &[(Pattern, Envelope)]);
 
 fn receives_wait(matcher: &mut Matcher, pairs: &[(Pattern, Envelope)]) {
     for (slot, &(pattern, _)) in (0..).zip(pairs) {
-        black_box(matcher.post(pattern, slot));
+        matcher.add_receive(pattern, slot);
     }
     for (slot, &(_, envelope)) in pairs.iter().enumerate().rev() {
         assert_eq!(matcher.take_receive(envelope), Some(slot as u32));
@@ -33,7 +31,7 @@ fn messages_wait(matcher: &mut Matcher, pairs: &[(Pattern, Envelope)]) {
         matcher.add_message(envelope, slot);
     }
     for (slot, &(pattern, _)) in pairs.iter().enumerate().rev() {
-        assert_eq!(matcher.post(pattern, 0), Some(slot as u32));
+        assert_eq!(matcher.take_message(pattern), Some(slot as u32));
     }
 }
 

@@ -66,10 +66,11 @@ impl<B: Buffer> State<B> {
     }
 
     /// Forgets a message that has left the matcher.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn drop_message(&mut self, slot: u32) {
-        let message = self.messages.take(slot);
+        let message = self.messages.at(slot).1;
         self.budget.used -= cost(&message.announcement, message.offered);
+        self.messages.take(slot);
         if self.messages.is_empty() {
             self.messages.trim();
             self.matcher.trim_messages();

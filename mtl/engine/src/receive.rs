@@ -63,10 +63,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
         let state = &mut self.state;
+        if let Some(message) = state.matcher.take_message(pattern) {
+            return self.deliver(message, Receive { buffer, pattern, transfer: None });
+        }
         let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
-        if let Some(message) = state.matcher.post(pattern, receive.slot()) {
-            self.deliver(message, receive.slot());
-        } else if !state.peers.failures.is_empty() {
+        state.matcher.add_receive(pattern, receive.slot());
+        if !state.peers.failures.is_empty() {
             state.fail_if_source_failed(receive);
         }
         ReceiveId(receive.bits())
@@ -99,32 +101,33 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let message = Handle::from_bits(message.0).filter(|&message| self.state.messages.get_mut(message).is_some());
         let (message, claimed) = self.state.messages.at(message.expect("a claimed message is received once").slot());
         let Envelope { context, source, tag } = claimed.announcement.envelope;
-        let receive =
-            self.state.receives.insert(Receive { buffer, pattern: Pattern { context, source, tag }, transfer: None });
-        self.deliver(message.slot(), receive.slot());
-        ReceiveId(receive.bits())
+        self.deliver(message.slot(), Receive { buffer, pattern: Pattern { context, source, tag }, transfer: None })
     }
 
     /// Gives a receive the message that was waiting for it.
     #[inline(never)]
-    fn deliver(&mut self, slot: u32, receive: u32) {
+    fn deliver(&mut self, slot: u32, mut receive: Receive<B>) -> ReceiveId {
         let state = &mut self.state;
         let (handle, message) = state.messages.at(slot);
         let Message { peer, announcement, offered, .. } = *message;
+        let mut id = ReceiveId(0);
         if !offered && announcement.send.is_none() && message.bytes.len() == announcement.len {
-            unpack_clipped(&mut state.receives.at(receive).1.buffer, 0, &message.bytes);
-            state.finish_whole(receive, Status::of(announcement.envelope, announcement.len));
+            unpack_clipped(&mut receive.buffer, 0, &message.bytes);
+            state.complete(receive.buffer, Outcome::Received(Status::of(announcement.envelope, announcement.len)));
         } else {
             let bytes = std::mem::take(&mut message.bytes);
             if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
                 state.peers[peer].arriving = None;
             }
-            state.start_transfer(receive, peer, announcement, offered, &bytes);
+            let receive = state.receives.insert(receive);
+            state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
+            id = ReceiveId(receive.bits());
         }
         state.drop_message(slot);
         if !self.state.chores.is_empty() || self.state.peers.any_backlog() {
             self.work();
         }
+        id
     }
 }
 

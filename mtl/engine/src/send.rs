@@ -1,6 +1,6 @@
 //! Starts sends, and acts on their receivers' answers.
 
-use rustmx_transport::{Exposure, PeerId, RemoteKey, Route, Transport};
+use rustmx_transport::{Exposure, PeerId, RemoteKey, Route, Stores, Transport};
 
 use crate::arrival::Violation;
 use crate::budget::ALWAYS_EAGER;
@@ -17,6 +17,9 @@ const MESSAGE_COST: usize = 256;
 
 /// Payloads up to this long are copied in line, and the others' code stays out of their way.
 const TINY: usize = 32;
+
+/// Below this, streaming stores would not repay their wait, so the transport is not asked.
+const NEVER_STREAMED: usize = 512;
 
 pub struct Send<B> {
     pub buffer: B,
@@ -68,7 +71,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(never)]
     fn try_send_medium(&mut self, to: PeerId, header: (u32, u64), payload: &[u8]) -> bool {
-        let stores = self.transport.stores(to);
+        let stores = if payload.len() < NEVER_STREAMED { Stores::Cached } else { self.transport.stores(to) };
         self.try_send_with(to, header, payload.len(), |body| buffer::copy_with(stores, payload, body))
     }
 

@@ -18,6 +18,8 @@ const WRITE_AHEAD: u32 = 8;
 const READ_AHEAD: u32 = 2;
 /// Of a long frame, asked for at once, so that its lines travel together while its header is being matched.
 const PREFETCHED_BYTES: usize = 1024;
+/// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
+const EXPECTED_BYTES: usize = 512;
 /// Data read between returns of credit, at most.
 const CREDIT_BYTES: u32 = 64 << 10;
 /// Set in a published length: the frame is the transport's own.
@@ -259,6 +261,8 @@ pub struct Consumer<'a, const SLOTS: usize> {
     /// Each return of credit takes a line from the producer, so it waits until the tail reaches this slot.
     credit_due: u32,
     returned_data: u32,
+    /// Data bytes that the next frame is likely to have.
+    expected: u32,
 }
 
 impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
@@ -274,11 +278,17 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
             slot: ring.slot(tail.slot),
             credit_due: tail.slot.wrapping_add(Self::BATCH),
             returned_data: tail.data,
+            expected: 0,
         }
     }
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
+        let mut line = 0;
+        while line < self.expected {
+            prefetch_to_read(self.ring.data.address(self.ring.offset(self.tail.data.wrapping_add(line))));
+            line += LINE;
+        }
         self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
 
@@ -298,15 +308,17 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
         let len = (flagged & !(MARKER | OUTSIDE)) as usize;
         let (area, range) = if flagged & !MARKER <= INLINE as u32 {
+            self.expected = 0;
             (slot.body.area(), 0..len)
         } else {
             // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
             let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
             let start = self.ring.offset(extent as u32);
-            for line in (0..(len + 63).min(PREFETCHED_BYTES)).step_by(64) {
+            for line in (0..len.min(PREFETCHED_BYTES)).step_by(64) {
                 prefetch_to_read(self.ring.data.address(start + line));
             }
             self.tail.data = (extent >> 32) as u32;
+            self.expected = if len < EXPECTED_BYTES { len as u32 } else { 0 };
             // Whatever is not returned leaves room for any frame.
             if self.tail.data.wrapping_sub(self.returned_data) >= CREDIT_BYTES.min(self.ring.data.len() / 8) {
                 self.credit_due = stamp as u32;

@@ -1,8 +1,5 @@
 //! First-in, first-out lists of slots, from which any slot can leave in O(1).
 
-use hashbrown::HashMap;
-use hashbrown::hash_map::Entry;
-
 use super::Pattern;
 
 pub const NONE: u32 = u32::MAX;
@@ -30,19 +27,19 @@ pub struct Link {
 pub struct Links(Vec<Link>);
 
 impl Links {
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, slot: u32) -> Link {
         self.0[slot as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: &mut List, slot: u32) {
         *grown(&mut self.0, slot) = Link { previous: list.last, next: NONE };
         *self.0.get_mut(list.last as usize).map_or(&mut list.first, |last| &mut last.next) = slot;
         list.last = slot;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, list: &mut List, slot: u32) {
         let Link { previous, next } = self.of(slot);
         *self.0.get_mut(previous as usize).map_or(&mut list.first, |link| &mut link.next) = next;
@@ -51,38 +48,78 @@ impl Links {
 }
 
 /// The slot's place in a table, which grows to have it.
-#[inline]
+#[inline(always)]
 pub fn grown<T: Clone + Default>(table: &mut Vec<T>, slot: u32) -> &mut T {
-    if table.len() <= slot as usize {
+    #[cold]
+    fn grow<T: Clone + Default>(table: &mut Vec<T>, slot: u32) {
         table.resize(slot as usize + 1, T::default());
+    }
+
+    if table.len() <= slot as usize {
+        grow(table, slot);
     }
     &mut table[slot as usize]
 }
 
-/// A list for each pattern.
-#[derive(Default)]
+/// Slots by pattern, oldest first. It is a hash table whose buckets are lists through the slots themselves, so that
+/// nothing is probed, allocated or left behind for an entry.
 pub struct Chains {
-    lists: HashMap<Pattern, List>,
+    /// A power of two, and at least as many as the entries.
+    buckets: Vec<List>,
     links: Links,
+    patterns: Vec<Pattern>,
+    len: usize,
+}
+
+impl Default for Chains {
+    fn default() -> Self {
+        Self { buckets: vec![List::default(); 16], links: Links::default(), patterns: Vec::new(), len: 0 }
+    }
 }
 
 impl Chains {
-    #[inline]
+    #[inline(always)]
+    fn bucket(&self, pattern: Pattern) -> usize {
+        pattern.spread() & (self.buckets.len() - 1)
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, slot: u32) {
-        self.links.push(self.lists.entry(pattern).or_default(), slot);
-    }
-
-    #[inline]
-    pub fn first(&self, pattern: Pattern) -> Option<u32> {
-        self.lists.get(&pattern).map(|list| list.first)
-    }
-
-    #[inline]
-    pub fn remove(&mut self, pattern: Pattern, slot: u32) {
-        let Entry::Occupied(mut list) = self.lists.entry(pattern) else { unreachable!("the slot was pushed") };
-        self.links.remove(list.get_mut(), slot);
-        if list.get().first == NONE {
-            list.remove();
+        if self.len == self.buckets.len() {
+            self.grow();
         }
+        self.len += 1;
+        *grown(&mut self.patterns, slot) = pattern;
+        let bucket = self.bucket(pattern);
+        self.links.push(&mut self.buckets[bucket], slot);
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let wider = vec![List::default(); 4 * self.buckets.len()];
+        for list in std::mem::replace(&mut self.buckets, wider) {
+            let mut slot = list.first;
+            while slot != NONE {
+                let (next, bucket) = (self.links.of(slot).next, self.bucket(self.patterns[slot as usize]));
+                self.links.push(&mut self.buckets[bucket], slot);
+                slot = next;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn first(&self, pattern: Pattern) -> Option<u32> {
+        let mut slot = self.buckets[self.bucket(pattern)].first;
+        while *self.patterns.get(slot as usize)? != pattern {
+            slot = self.links.of(slot).next;
+        }
+        Some(slot)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, slot: u32) {
+        self.len -= 1;
+        let bucket = self.bucket(self.patterns[slot as usize]);
+        self.links.remove(&mut self.buckets[bucket], slot);
     }
 }

@@ -76,27 +76,21 @@ impl Matcher {
         self.contexts.get(context).closed
     }
 
-    /// Removes the oldest message that matches, or else queues the receive.
+    /// Queues a receive that no waiting message matches.
     #[inline(always)]
-    pub fn post(&mut self, pattern: Pattern, receive: u32) -> Option<u32> {
-        match self.contexts.existing(pattern.context) {
-            Some(context) if context.unexpected.is_empty() => {
-                context.posted.push(pattern, receive);
-                None
-            }
-            _ => self.search_and_post(pattern.context, pattern.source, pattern.tag, receive),
-        }
+    pub fn add_receive(&mut self, pattern: Pattern, receive: u32) {
+        self.contexts.get(pattern.context).posted.push(pattern, receive);
     }
 
-    #[inline(never)]
-    fn search_and_post(&mut self, context: u32, source: u32, tag: i32, receive: u32) -> Option<u32> {
-        let (pattern, context) = (Pattern { context, source, tag }, self.contexts.get(context));
-        let message = context.unexpected.find(&mut self.unexpected, pattern);
-        match message {
-            Some(message) => context.unexpected.remove(&mut self.unexpected, message),
-            None => context.posted.push(pattern, receive),
+    /// Removes the oldest message that matches.
+    #[inline(always)]
+    pub fn take_message(&mut self, pattern: Pattern) -> Option<u32> {
+        let queue = &mut self.contexts.existing(pattern.context)?.unexpected;
+        if queue.is_empty() {
+            None
+        } else {
+            queue.take(&mut self.unexpected, pattern.context, pattern.source, pattern.tag)
         }
-        message
     }
 
     /// Removes the oldest receive that matches.
@@ -110,7 +104,7 @@ impl Matcher {
     }
 
     /// Queues a message that no waiting receive matches.
-    #[inline]
+    #[inline(always)]
     pub fn add_message(&mut self, envelope: Envelope, message: u32) {
         self.contexts.get(envelope.context).unexpected.push(&mut self.unexpected, envelope, message);
     }

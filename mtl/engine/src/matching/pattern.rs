@@ -13,7 +13,7 @@ pub struct Envelope {
     pub tag: i32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pattern {
     pub context: u32,
     pub source: u32,
@@ -37,30 +37,31 @@ impl Pattern {
             && (self.tag == envelope.tag || (self.tag == Self::ANY_TAG && envelope.tag >= 0))
     }
 
+    /// A hash. Tags that differ only in their last four bits, as a program's usually do, get neighbouring buckets.
+    #[inline(always)]
+    pub(super) fn spread(self) -> usize {
+        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+        let key = (u64::from(self.source) << 32 | u64::from(self.tag as u32 >> 4))
+            ^ u64::from(self.context).wrapping_mul(GOLDEN);
+        let product = u128::from(key) * u128::from(GOLDEN);
+        (((product >> 64) ^ (product >> 24)) as usize).wrapping_add(self.tag as usize & 15)
+    }
+
     #[inline]
     pub(super) fn kind(self) -> Kind {
         usize::from(self.source == Self::ANY_SOURCE) * OPEN_SOURCE + usize::from(self.tag == Self::ANY_TAG) * OPEN_TAG
     }
 }
 
-impl std::hash::Hash for Pattern {
-    /// One word, so one round of the hasher.
-    #[inline]
-    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        let spread_context = u64::from(self.context).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        hasher.write_u64((u64::from(self.source) << 32 | u64::from(self.tag as u32)) ^ spread_context);
-    }
-}
-
 impl Envelope {
     /// The one pattern of this kind that matches, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pattern(self, kind: Kind) -> Option<Pattern> {
         let pattern = Pattern {
             context: self.context,
             source: if kind & OPEN_SOURCE == 0 { self.source } else { Pattern::ANY_SOURCE },
             tag: if kind & OPEN_TAG == 0 { self.tag } else { Pattern::ANY_TAG },
         };
-        pattern.matches(self).then_some(pattern)
+        (kind & OPEN_TAG == 0 || self.tag >= 0).then_some(pattern)
     }
 }

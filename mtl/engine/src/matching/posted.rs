@@ -36,6 +36,9 @@ impl PostedQueue {
                 self.recent.pop_front();
                 return Some(receive);
             }
+            if self.recent.len() == 1 {
+                return None;
+            }
         }
         self.search(index, envelope.context, envelope.source, envelope.tag)
     }
@@ -59,7 +62,7 @@ impl PostedQueue {
         self.take_indexed(index, envelope)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_indexed(&mut self, index: &mut PostedIndex, envelope: Envelope) -> Option<u32> {
         let mut oldest: Option<(Pattern, u32)> = None;
         for kind in 0..KINDS {
@@ -95,9 +98,9 @@ impl PostedQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unindex(&mut self, index: &mut PostedIndex, pattern: Pattern, receive: u32) {
-        index.chains.remove(pattern, receive);
+        index.chains.remove(receive);
         self.indexed[pattern.kind()] -= 1;
     }
 }

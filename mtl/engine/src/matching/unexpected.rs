@@ -40,21 +40,21 @@ impl Default for Node {
 }
 
 impl UnexpectedIndex {
-    #[inline]
+    #[inline(always)]
     pub fn trim(&mut self) {
         if self.nodes.len() > KEPT_ENTRIES {
             *self = Self::default();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn matches(&self, message: u32, pattern: Pattern) -> bool {
         pattern.matches(self.nodes[message as usize].envelope)
     }
 }
 
 impl UnexpectedQueue {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, index: &mut UnexpectedIndex, envelope: Envelope, message: u32) {
         *grown(&mut index.nodes, message) = Node { envelope, indexed: 0 };
         index.arrivals.push(&mut self.arrivals, message);
@@ -70,12 +70,26 @@ impl UnexpectedQueue {
         self.arrivals.first == NONE
     }
 
-    #[inline]
+    /// Takes the pattern in pieces, which then stay in registers on the short path.
+    #[inline(never)]
+    pub fn take(&mut self, index: &mut UnexpectedIndex, context: u32, source: u32, tag: i32) -> Option<u32> {
+        let pattern = Pattern { context, source, tag };
+        // With a constant kind, each of these copies loses most of its branches.
+        let message = match pattern.kind() {
+            0 => self.search(index, pattern, 0),
+            1 => self.search(index, pattern, 1),
+            kind => self.search(index, pattern, kind),
+        }?;
+        self.remove(index, message);
+        Some(message)
+    }
+
     pub fn find(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
-        if self.is_empty() {
-            return None;
-        }
-        let kind = pattern.kind();
+        if self.is_empty() { None } else { self.search(index, pattern, pattern.kind()) }
+    }
+
+    #[inline(always)]
+    fn search(&mut self, index: &mut UnexpectedIndex, pattern: Pattern, kind: Kind) -> Option<u32> {
         // Once there is an index, only the head is cheaper than asking it.
         let reach = if self.indexed_to[kind] == NONE { SHALLOW } else { 1 };
         let mut message = self.arrivals.first;
@@ -92,7 +106,7 @@ impl UnexpectedQueue {
         index.chains[kind].first(pattern)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_index(&mut self, index: &mut UnexpectedIndex, kind: Kind) {
         while self.indexed_to[kind] != self.arrivals.last {
             let message = match self.indexed_to[kind] {
@@ -108,14 +122,14 @@ impl UnexpectedQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, index: &mut UnexpectedIndex, message: u32) {
         let Node { envelope, mut indexed } = index.nodes[message as usize];
         while indexed != 0 {
             let kind = indexed.trailing_zeros() as usize;
             indexed &= indexed - 1;
-            if let Some(pattern) = envelope.pattern(kind) {
-                index.chains[kind].remove(pattern, message);
+            if envelope.pattern(kind).is_some() {
+                index.chains[kind].remove(message);
             }
             if self.indexed_to[kind] == message {
                 self.indexed_to[kind] = index.arrivals.of(message).previous;
