@@ -3,6 +3,8 @@
 //! The receiver never refuses a frame. Over budget, it tells senders to offer their messages instead of sending them,
 //! so envelopes still flow and the message sent last can be received first.
 
+use std::collections::BTreeSet;
+
 use rustmx_transport::PeerId;
 use smallvec::SmallVec;
 
@@ -20,12 +22,13 @@ pub struct Budget {
     limit: usize,
     used: usize,
     pub peak: usize,
-    held: Vec<PeerId>,
+    /// The peers that we have told to hold their payloads.
+    held: BTreeSet<PeerId>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, peak: 0, held: Vec::new() }
+        Self { limit, used: 0, peak: 0, held: BTreeSet::new() }
     }
 }
 
@@ -58,10 +61,8 @@ impl<B: Buffer> State<B> {
             return self.drop_message(message.slot());
         }
         self.matcher.add_message(announcement.envelope, message.slot());
-        if self.budget.used > self.budget.limit && !self.peers[peer].held {
-            self.peers[peer].held = true;
-            self.budget.held.push(peer);
-            self.peers.tell(peer, Control::Hold);
+        if self.budget.used > self.budget.limit {
+            self.hold(peer);
         }
     }
 
@@ -77,10 +78,21 @@ impl<B: Buffer> State<B> {
         }
         // Resuming at half the limit keeps a steady flood from switching at every message.
         if !self.budget.held.is_empty() && self.budget.used <= self.budget.limit / 2 {
-            for peer in self.budget.held.drain(..) {
-                self.peers[peer].held = false;
-                self.peers.tell(peer, Control::Resume);
-            }
+            self.resume_all();
+        }
+    }
+
+    #[cold]
+    fn hold(&mut self, sender: PeerId) {
+        if self.budget.held.insert(sender) {
+            self.peers.tell(sender, Control::Hold);
+        }
+    }
+
+    #[cold]
+    fn resume_all(&mut self) {
+        for sender in std::mem::take(&mut self.budget.held) {
+            self.peers.tell(sender, Control::Resume);
         }
     }
 

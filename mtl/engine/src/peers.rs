@@ -1,9 +1,11 @@
 //! What the engine keeps for each peer that it has dealt with. Others cost nothing.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::num::NonZeroU8;
 use std::ops::{Index, IndexMut};
 
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use rustmx_transport::{Directory, PeerId, PeerName, Route};
 
 use crate::slab::Handle;
@@ -11,25 +13,25 @@ use crate::wire::Control;
 
 pub struct Peer {
     pub name: PeerName,
-    /// Its place in `Peers::routes`, from the first frame that we send.
-    route: Option<u16>,
+    /// Its place in `Peers::routes` plus one, from the first frame that we send.
+    route: Option<NonZeroU8>,
     /// What short sends may still spend before one must take the long path and poll.
     /// Zero while anything else stands in their way.
     pub allowance: u32,
     /// The longest payload that goes in a single frame now.
-    pub short_limit: u32,
+    pub short_limit: u16,
     pub backlog: Option<Box<Backlog>>,
     /// Where `More` frames go.
     pub arriving: Option<Arriving>,
     /// Counts `Data` frames, to tell a slow sender from a stalled one.
-    pub fragments: u32,
+    pub fragments: u16,
     /// It told us to hold our payloads.
     pub holds_us: bool,
-    /// We told it to hold its payloads.
-    pub held: bool,
     pub health: Health,
     pub stats_row: u8,
 }
+
+const _: () = assert!(size_of::<Peer>() <= 40, "an idle peer has 128 bytes in all, and its transport needs the rest");
 
 /// It only ever gets worse.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +70,9 @@ impl Backlog {
 
 pub struct Peers {
     peers: Vec<Peer>,
-    ids: HashMap<PeerName, PeerId>,
+    /// By the hash of the name, which only `peers` holds.
+    ids: HashTable<PeerId>,
+    hasher: DefaultHashBuilder,
     /// Few differ, so peers share them.
     routes: Vec<Route>,
     /// Exactly those with a backlog, so that progress never visits an idle peer.
@@ -81,40 +85,59 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(directory: Box<dyn Directory>) -> Self {
-        let (ids, failures) = (HashMap::new(), HashMap::new());
-        Self { peers: Vec::new(), ids, routes: Vec::new(), backlogged: Vec::new(), spare: None, failures, directory }
+        Self {
+            peers: Vec::new(),
+            ids: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+            routes: Vec::new(),
+            backlogged: Vec::new(),
+            spare: None,
+            failures: HashMap::new(),
+            directory,
+        }
     }
 
     #[inline]
     pub fn identify(&mut self, name: PeerName) -> PeerId {
-        *self.ids.entry(name).or_insert_with(|| {
-            self.peers.push(Peer {
-                name,
-                route: None,
-                allowance: 0,
-                short_limit: 0,
-                backlog: None,
-                arriving: None,
-                fragments: 0,
-                holds_us: false,
-                held: false,
-                health: Health::Sound,
-                stats_row: 0,
-            });
-            PeerId(self.peers.len() as u32 - 1)
-        })
+        let known = self.ids.find(self.hasher.hash_one(name), |&id| self[id].name == name).copied();
+        known.unwrap_or_else(|| self.add(name))
+    }
+
+    #[cold]
+    fn add(&mut self, name: PeerName) -> PeerId {
+        let id = PeerId(self.peers.len() as u32);
+        if self.peers.len() == self.peers.capacity() {
+            // Doubling would leave each peer of a large job paying for an empty place too.
+            self.peers.reserve_exact(self.peers.len() / 8 + 4);
+        }
+        self.peers.push(Peer {
+            name,
+            route: None,
+            allowance: 0,
+            short_limit: 0,
+            backlog: None,
+            arriving: None,
+            fragments: 0,
+            holds_us: false,
+            health: Health::Sound,
+            stats_row: 0,
+        });
+        let hash = |id: &PeerId| self.hasher.hash_one(self.peers[id.index()].name);
+        self.ids.insert_unique(hash(&id), id, hash);
+        id
     }
 
     #[inline]
     pub fn route(&self, peer: PeerId) -> Option<Route> {
-        self[peer].route.map(|route| self.routes[usize::from(route)])
+        self[peer].route.map(|route| self.routes[usize::from(route.get() - 1)])
     }
 
     pub fn set_route(&mut self, peer: PeerId, route: Route) {
         if !self.routes.contains(&route) {
             self.routes.push(route);
         }
-        self[peer].route = self.routes.iter().position(|&known| known == route).map(|place| place as u16);
+        let place = self.routes.iter().position(|&known| known == route).expect("just added");
+        self[peer].route = NonZeroU8::new(u8::try_from(place + 1).expect("a few routes for each transport and MTU"));
     }
 
     pub fn describe(&mut self, peer: PeerId) -> String {

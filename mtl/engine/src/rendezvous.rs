@@ -26,7 +26,7 @@ pub struct Stalls {
 struct Watched {
     receive: Handle,
     /// The sender's count of fragments at the last check.
-    fragments: Option<u32>,
+    fragments: Option<u16>,
 }
 
 impl Stalls {

@@ -161,7 +161,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let peer = &mut self.state.peers[to];
         if peer.health == Health::Sound && peer.backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty()) {
             peer.allowance = ALLOWANCE;
-            peer.short_limit = if peer.holds_us { ALWAYS_EAGER } else { short_limit(route) } as u32;
+            peer.short_limit =
+                if peer.holds_us { ALWAYS_EAGER } else { short_limit(route) }.try_into().unwrap_or(u16::MAX);
         }
     }
 }

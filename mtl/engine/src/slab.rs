@@ -4,6 +4,8 @@ use std::num::NonZeroU64;
 
 /// A slot and the generation of its tenant. Handles travel on the wire, so any value may come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// Aligned as its halves are, so that it packs tightly into each peer's record.
+#[repr(Rust, packed(4))]
 pub struct Handle(NonZeroU64);
 
 impl Handle {

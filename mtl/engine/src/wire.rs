@@ -7,7 +7,7 @@ use crate::Envelope;
 use crate::slab::Handle;
 
 /// Changes with any change to a frame of the engine or of a transport. Addresses carry it.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 
 const SHORT: u8 = 1;
 const BEGIN: u8 = 2;

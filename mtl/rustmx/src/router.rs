@@ -248,8 +248,10 @@ impl Transport for Router {
     }
 
     fn check(&mut self, peer: PeerId) {
-        if let (Some(Lane::Shm), Some(shm)) = (self.lanes.get(peer), &mut self.shm) {
-            shm.check(peer);
+        match (self.lanes.get(peer), &mut self.shm, &mut self.rails) {
+            (Some(Lane::Shm), Some(shm), _) => shm.check(peer),
+            (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.check(peer),
+            _ => {}
         }
     }
 
