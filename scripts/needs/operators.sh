@@ -7,7 +7,7 @@ deb() {
 }
 
 operators() {
-    demo
+    tests
     deb
     need environment-modules test -f /usr/share/modules/init/bash
 }

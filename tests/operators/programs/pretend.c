@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/types.h>
+#include <time.h>
 
 /* As opal/class/opal_object.h has it, in every release. */
 typedef struct {
@@ -28,6 +29,18 @@ int open64(const char *path, int flags, mode_t mode)
     int (*real)(const char *, int, ...) = dlsym(RTLD_NEXT, "open64");
     if (!getenv("PRETEND_NO_FOLDER") || !strstr(path, "rustmx-said")) return real(path, flags, mode);
     errno = ENOENT;
+    return -1;
+}
+
+/* For rustmx alone. Rust's standard library panics when its clock fails. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
+    Dl_info caller;
+    if (!getenv("PRETEND_NO_CLOCK") || !dladdr(__builtin_return_address(0), &caller) ||
+        !strstr(caller.dli_fname, "mca_mtl_rustmx"))
+        return real(clock, time);
+    errno = EINVAL;
     return -1;
 }
 

@@ -66,3 +66,17 @@ fn denied_single_copy_is_a_warning_and_no_failure() {
     };
     std::thread::spawn(denied).join().unwrap();
 }
+
+#[test]
+fn yama_is_named_where_it_denies_single_copy() {
+    // The real setting is the whole machine's, so the command is shown a copy, in a mount namespace of its own.
+    let under = |scope: u32| {
+        let script = format!(
+            "mount -t tmpfs copy /proc/sys/kernel && mkdir /proc/sys/kernel/yama && \
+             echo {scope} >/proc/sys/kernel/yama/ptrace_scope && exec \"$@\""
+        );
+        finish(&mut command(&["unshare", "-rm", "sh", "-c", &script, "sh"], "info"), 0)
+    };
+    under(1).omits("single copy is denied");
+    under(2).says("single copy is denied (kernel.yama.ptrace_scope is 2)");
+}
