@@ -6,7 +6,11 @@ fail() {
     exit 1
 }
 
-mpicc=$(command -v "${MPICC:-mpicc}") || fail "there is no ${MPICC:-mpicc}. Give Open MPI's compiler wrapper as MPICC."
+# Not every shell expands a tilde in make's arguments.
+MPICC=${MPICC:-mpicc} OMPI_SRC=${OMPI_SRC-}
+MPICC=${MPICC/#\~/$HOME} OMPI_SRC=${OMPI_SRC/#\~/$HOME}
+
+mpicc=$(command -v "$MPICC") || fail "there is no $MPICC. Give Open MPI's compiler wrapper as MPICC."
 release=$("$mpicc" --showme:version 2>&1 | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p') || true
 case $release in
 4.1.* | 5.0.*) ;;

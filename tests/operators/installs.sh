@@ -17,6 +17,13 @@ test_a_plain_install_serves_a_plain_mpirun_line() {
     ran_on_rustmx
     attempt ~/.local/bin/rustmx info
     says "$HOME/.openmpi/components/mca_mtl_rustmx.so"
+    never_says "but the component fits"
+    install -D /dev/stdin ~/other/mpirun <<<$'#!/bin/sh\necho "mpirun (Open MPI) 4.0.7"'
+    rm ~/.openmpi/components/mca_mtl_rustmx.so
+    attempt env "PATH=$HOME/other:$PATH" ~/.local/bin/rustmx info
+    says "the mpirun on PATH is Open MPI 4.0.7, but the component fits"
+    says "mca_mtl_rustmx.so is missing"
+    run_make install
     run_make uninstall
     no_files_in ~/.openmpi ~/.local
 }
@@ -42,6 +49,12 @@ test_a_staged_install_has_a_modulefile_that_selects_rustmx() {
     module unload rustmx
     job -np 2 "${unnamed[@]}" "${with_stats[@]}" "$(program ring)"
     undisturbed
+}
+
+test_a_prefix_with_a_colon_is_refused() {
+    run_make install "PREFIX=$HOME/a:b"
+    failed
+    says "a colon separates its folders"
 }
 
 test_the_package_runs_a_job() {
@@ -81,6 +94,21 @@ test_the_wrong_source_is_refused() {
     printf '%s\n' major=4 minor=1 release=5 >~/"the source/VERSION"
     build_for "Open MPI 4.1.6" ~/"the source"
     says "is Open MPI 4.1.5, but $HOME/mpicc is 4.1.6"
+}
+
+test_headers_that_differ_from_the_library_are_refused() {
+    attempt env "LD_PRELOAD=$(program pretend -shared -fPIC)" PRETEND_LONGER_CONVERTOR=1 \
+        scripts/build-component "${CARGO_TARGET_DIR:-target}/release/librustmx_pml_shim.a" ~/component.so
+    failed
+    says "the headers do not match"
+    says opal_convertor_t
+}
+
+test_a_tilde_that_the_shell_left_is_expanded() {
+    build_for "Open MPI 4.1.6"
+    # shellcheck disable=SC2088
+    attempt env "MPICC=~/mpicc" "OMPI_SRC=~/source" scripts/build-component ~/archive.a ~/component.so
+    says "OMPI_SRC=$HOME/source holds no Open MPI source"
 }
 
 test_an_unsupported_mpi_is_refused() {
