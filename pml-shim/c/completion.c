@@ -71,6 +71,12 @@ __attribute__((noinline)) static void complete_guarded(request_t *request)
     release(request);
 }
 
+/* For a blocking call, which waits on a bare request of its own. */
+void shim_wake(mca_mtl_request_t *mtl_request)
+{
+    ompi_request_complete(mtl_request->ompi_req, true);
+}
+
 void shim_complete(RustmxRequest *engine_request, RustmxEnding ending, RustmxStatus status)
 {
     static const int errors[] = {[RUSTMX_ENDING_TRUNCATED] = MPI_ERR_TRUNCATE, [RUSTMX_ENDING_FAILED] = MPI_ERR_OTHER};

@@ -54,7 +54,8 @@ static int add_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **pro
     shim_in_use = true;
     shim_release_warnings();
     shim_wrap_bsend_init();
-    return opal_progress_register(rustmx_progress);
+    int result = shim_open_shortcut();
+    return result == OMPI_SUCCESS ? opal_progress_register(rustmx_progress) : result;
 }
 
 static int del_procs(mca_mtl_base_module_t *mtl, size_t count, ompi_proc_t **procs)
@@ -66,6 +67,7 @@ static int finalize(mca_mtl_base_module_t *mtl)
 {
     if (shim_in_use) {
         opal_progress_unregister(rustmx_progress);
+        shim_close_shortcut();
         shim_unwrap_bsend_init();
     }
     shim_in_use = false;

@@ -55,22 +55,22 @@ typedef enum RustmxProbed RustmxProbed;
 typedef uint8_t RustmxProbed;
 #endif // __STDC_VERSION__ >= 202311L
 
-typedef struct {
+typedef struct RustmxCounter {
   const char *name;
   bool is_peak;
 } RustmxCounter;
 
-typedef struct {
+typedef struct RustmxSetting {
   const char *name;
   const char *fallback;
   const char *help;
 } RustmxSetting;
 
-typedef struct {
+typedef struct RustmxTrouble {
   char text[2048];
 } RustmxTrouble;
 
-typedef struct {
+typedef struct RustmxJob {
   uint64_t name;
   const char *node;
   const char *folder;
@@ -83,24 +83,25 @@ typedef struct {
   const char *const *settings;
 } RustmxJob;
 
-typedef struct {
-  uint64_t id;
-} RustmxRequest;
-
-typedef struct {
+typedef struct RustmxStatus {
   uint32_t source;
   int32_t tag;
   size_t len;
 } RustmxStatus;
 
-typedef struct {
+typedef struct RustmxRequest {
+  uint64_t id;
+  bool (*at_once)(struct RustmxRequest *request, struct RustmxStatus status);
+} RustmxRequest;
+
+typedef struct RustmxDatatype {
   uint64_t *note;
   size_t entries;
   ptrdiff_t extent;
   size_t size;
 } RustmxDatatype;
 
-typedef struct {
+typedef struct RustmxEntry {
   RustmxEntryKind kind;
   ptrdiff_t offset;
   size_t len;
@@ -108,38 +109,38 @@ typedef struct {
   ptrdiff_t stride;
 } RustmxEntry;
 
-typedef struct {
-  void (*complete)(RustmxRequest *request, RustmxEnding ending, RustmxStatus status);
+typedef struct RustmxHost {
+  void (*complete)(struct RustmxRequest *request, RustmxEnding ending, struct RustmxStatus status);
   size_t (*pack)(void *convertor, uint8_t *out, size_t len);
   void (*unpack)(void *convertor, const uint8_t *bytes, size_t len);
-  RustmxDatatype (*datatype)(void *convertor);
-  RustmxEntry (*entry)(void *convertor, size_t index);
+  struct RustmxDatatype (*datatype)(void *convertor);
+  struct RustmxEntry (*entry)(void *convertor, size_t index);
   size_t (*address)(uint64_t name, uint8_t *out, size_t room);
   void (*describe)(uint64_t name, char *out, size_t room);
   bool (*member)(uint32_t context, uint32_t rank, uint64_t *name);
 } RustmxHost;
 
-typedef struct {
+typedef struct RustmxLabel {
   uint32_t context;
   uint32_t source;
   int32_t tag;
 } RustmxLabel;
 
-RustmxCounter rustmx_counter(size_t index);
+struct RustmxCounter rustmx_counter(size_t index);
 
 uint64_t rustmx_counter_value(size_t index, bool running);
 
 size_t rustmx_setting_count(void);
 
-RustmxSetting rustmx_setting(size_t index);
+struct RustmxSetting rustmx_setting(size_t index);
 
-uint16_t rustmx_priority(const char *const *texts, RustmxTrouble *trouble);
+uint16_t rustmx_priority(const char *const *texts, struct RustmxTrouble *trouble);
 
 void rustmx_check_name(const char *name);
 
-bool rustmx_resembles_priority(const char *name, RustmxTrouble *trouble);
+bool rustmx_resembles_priority(const char *name, struct RustmxTrouble *trouble);
 
-void rustmx_held_warnings(RustmxTrouble *warnings);
+void rustmx_held_warnings(struct RustmxTrouble *warnings);
 
 void rustmx_release_warnings(const char *said);
 
@@ -147,10 +148,12 @@ bool rustmx_has_network(const char *const *texts);
 
 void rustmx_memory_released(size_t address, size_t len);
 
-bool rustmx_start(const RustmxJob *job,
-                  const RustmxHost *host,
+bool rustmx_start(const struct RustmxJob *job,
+                  const struct RustmxHost *host,
                   bool (*publish)(const uint8_t *address, size_t len),
-                  RustmxTrouble *trouble);
+                  struct RustmxTrouble *trouble);
+
+bool rustmx_takes_shortcut(const char *obstacle);
 
 void rustmx_allow_threads(void);
 
@@ -167,17 +170,23 @@ int rustmx_progress(void);
 bool rustmx_try_send(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, const uint8_t *base, size_t len);
 
 void rustmx_send(uint32_t peer,
-                 RustmxLabel label,
+                 struct RustmxLabel label,
                  bool synchronous,
                  uint8_t *base,
                  size_t len,
                  void *convertor,
-                 RustmxRequest *request);
+                 struct RustmxRequest *request);
 
-int rustmx_receive(RustmxLabel label, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
+int rustmx_receive(struct RustmxLabel label, uint8_t *base, size_t len, void *convertor, struct RustmxRequest *request);
 
-void rustmx_receive_claimed(uint64_t message, uint8_t *base, size_t len, void *convertor, RustmxRequest *request);
+int rustmx_receive_bytes(struct RustmxLabel label, uint8_t *base, size_t len, struct RustmxRequest *request);
 
-RustmxProbed rustmx_probe(RustmxLabel label, RustmxStatus *status, uint64_t *message);
+void rustmx_receive_claimed(uint64_t message,
+                            uint8_t *base,
+                            size_t len,
+                            void *convertor,
+                            struct RustmxRequest *request);
 
-void rustmx_cancel(const RustmxRequest *request, bool is_send);
+RustmxProbed rustmx_probe(struct RustmxLabel label, struct RustmxStatus *status, uint64_t *message);
+
+void rustmx_cancel(const struct RustmxRequest *request, bool is_send);

@@ -27,7 +27,7 @@ _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "the engine takes wild
 typedef struct {
     mca_mtl_request_t super;
     RustmxRequest engine;
-    /* While guarded: the user, and each operation in flight. See completion.c. */
+    /* The user, and each operation in flight. Of cm's requests, only guarded ones are counted: see completion.c. */
     int32_t owners;
     bool guarded;
     bool is_send;
@@ -73,6 +73,7 @@ int shim_imrecv(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor, struct 
 int shim_cancel(mca_mtl_base_module_t *mtl, mca_mtl_request_t *mtl_request, int flag);
 
 /* completion.c */
+void shim_wake(mca_mtl_request_t *mtl_request);
 void shim_guard(request_t *request, const opal_convertor_t *convertor);
 void shim_complete(RustmxRequest *engine_request, RustmxEnding ending, RustmxStatus status);
 
@@ -96,6 +97,10 @@ bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 bool shim_watch_memory(void);
 void shim_unwatch_memory(void);
 
+/* shortcut.c */
+int shim_open_shortcut(void);
+void shim_close_shortcut(void);
+
 /* bsend.c */
 void shim_wrap_bsend_init(void);
 void shim_unwrap_bsend_init(void);
@@ -107,6 +112,11 @@ static inline uint32_t shim_context(const ompi_communicator_t *comm)
 #else
     return (uint32_t)(uintptr_t)comm->c_mtl_comm;
 #endif
+}
+
+static inline RustmxLabel shim_label(const ompi_communicator_t *comm, int source, int tag)
+{
+    return (RustmxLabel){shim_context(comm), (uint32_t)source, tag};
 }
 
 /* For each rank, the engine's id for it plus one, or zero until it is first sent to. cm has no use for this field. */

@@ -8,7 +8,7 @@ use rustmx_datatype::Plan;
 use rustmx_engine::{Buffer, copy_short, copy_with};
 use rustmx_transport::Stores;
 
-use crate::host::Request;
+use crate::host::{Request, Status};
 use crate::plans::Plans;
 use crate::state::host;
 
@@ -39,6 +39,13 @@ impl MpiBuffer {
         // SAFETY: the caller's promise.
         let plan = if convertor.is_null() { None } else { unsafe { plan_for(convertor, len, plans) } };
         Self { base, len, request, convertor, plan }
+    }
+
+    /// # Safety
+    /// As for `new`.
+    #[inline(always)]
+    pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
+        Self { base, len, request, convertor: std::ptr::null_mut(), plan: None }
     }
 
     #[inline(never)]
@@ -111,5 +118,12 @@ unsafe impl Buffer for MpiBuffer {
         }
         // SAFETY: `new`'s promise, and the engine stays within `len`.
         copy_short(bytes, unsafe { slice::from_raw_parts_mut(self.base.add(position), bytes.len()) });
+    }
+
+    #[inline(always)]
+    fn received(&mut self, status: rustmx_engine::Status) -> bool {
+        let status = Status { source: status.source, tag: status.tag, len: status.len };
+        // SAFETY: `new`'s promise, and the function does not call back.
+        status.len <= self.len && unsafe { (*self.request).at_once.is_some_and(|end| end(self.request, status)) }
     }
 }

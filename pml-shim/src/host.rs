@@ -9,6 +9,9 @@ use rustmx_transport::{Directory, PeerName, Unreachable};
 pub struct Request {
     /// The engine's name for the operation: an index and a generation.
     pub id: u64,
+    /// Ends a receive whose message has come whole and fits, without calling back. If it says no, `Host::complete`
+    /// follows as usual.
+    pub at_once: Option<unsafe extern "C" fn(request: *mut Request, status: Status) -> bool>,
 }
 
 #[repr(C)]

@@ -178,8 +178,22 @@ pub unsafe extern "C" fn rustmx_start(
         return false;
     }
     let engine = Engine::new(router, Box::new(host), internal::engine_options(&settings));
-    state::start(Shim { engine, plans: Plans::default() }, host, job.threaded);
+    let shim = Shim { engine, plans: Plans::default(), shortcut_allowed: internal::shortcut(&settings) };
+    state::start(shim, host, job.threaded);
     true
+}
+
+/// Decides whether the commonest calls go past cm. `obstacle` is null, or says why they cannot.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_takes_shortcut(obstacle: *const c_char) -> bool {
+    // SAFETY: the caller's string.
+    let obstacle = (!obstacle.is_null()).then(|| unsafe { CStr::from_ptr(obstacle) }.to_string_lossy());
+    let obstacle =
+        if state::with(|shim| shim.shortcut_allowed) { obstacle } else { Some("mtl_rustmx_shortcut is off".into()) };
+    if let Some(why) = &obstacle {
+        tracing::info!("every call passes through cm, since {why}");
+    }
+    obstacle.is_none()
 }
 
 /// For a session that asks for more threads than the first did. No other thread may be inside MPI.

@@ -117,6 +117,20 @@ pub unsafe extern "C" fn rustmx_receive(
     0
 }
 
+/// The same for contiguous memory, with few enough arguments to pass in registers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_receive_bytes(label: Label, base: *mut u8, len: usize, request: *mut Request) -> c_int {
+    begin(
+        request,
+        #[inline(always)]
+        // SAFETY: as in `rustmx_send`.
+        move |shim| unsafe {
+            (*request).id = shim.engine.receive(label.pattern(), MpiBuffer::contiguous(base, len, request)).0;
+        },
+    );
+    0
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_receive_claimed(
     message: u64,

@@ -14,6 +14,7 @@ use crate::plans::Plans;
 pub struct Shim {
     pub engine: Engine<Router, MpiBuffer>,
     pub plans: Plans,
+    pub shortcut_allowed: bool,
 }
 
 struct Global(UnsafeCell<Option<Shim>>);

@@ -43,7 +43,7 @@ impl<B: Buffer> State<B> {
         };
         unpack_clipped(&mut self.receives.at(slot).1.buffer, 0, payload);
         self.finish_whole(slot, Status::of(envelope, payload.len()));
-        self.appetite()
+        if self.receives.is_empty() { Appetite::Sated } else { Appetite::More }
     }
 
     /// Takes the envelope in pieces, which then stay in registers on the short path.

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use rustmx_datatype::{Layout, Plan};
 use rustmx_transport::Stores;
 
+use crate::Status;
+
 /// A message's bytes in packed order, however they lie in memory.
 ///
 /// Unless a buffer is contiguous, the engine visits it once, from the start and in order.
@@ -27,6 +29,13 @@ pub unsafe trait Buffer {
     fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize;
 
     fn unpack(&mut self, position: usize, bytes: &[u8]);
+
+    /// A chance to end a receive on the spot, when its message has come in one piece. After `true` the buffer is
+    /// dropped, and there is no completion.
+    #[inline(always)]
+    fn received(&mut self, _status: Status) -> bool {
+        false
+    }
 }
 
 // SAFETY: a vector's heap block does not move with it, and the engine never resizes one.

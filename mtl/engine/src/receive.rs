@@ -113,7 +113,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let mut id = ReceiveId(0);
         if !offered && announcement.send.is_none() && message.bytes.len() == announcement.len {
             unpack_clipped(&mut receive.buffer, 0, &message.bytes);
-            state.complete(receive.buffer, Outcome::Received(Status::of(announcement.envelope, announcement.len)));
+            state.complete_whole(receive.buffer, Status::of(announcement.envelope, announcement.len));
         } else {
             let bytes = std::mem::take(&mut message.bytes);
             if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
@@ -139,7 +139,14 @@ impl<B: Buffer> State<B> {
         debug_assert!(transfer.is_none());
         // There is nothing to free, and saying so spares the short path its drop code.
         std::mem::forget(transfer);
-        self.complete(buffer, Outcome::Received(status));
+        self.complete_whole(buffer, status);
+    }
+
+    #[inline(always)]
+    fn complete_whole(&mut self, mut buffer: B, status: Status) {
+        if !buffer.received(status) {
+            self.complete(buffer, Outcome::Received(status));
+        }
     }
 
     /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.

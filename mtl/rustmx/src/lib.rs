@@ -40,6 +40,8 @@ pub mod internal {
     pub use crate::inspect::{all_ports, asks_for_rdma, listed_transports};
     pub use crate::roster::node;
     pub use crate::router::{Place, Router, has_network};
-    pub use crate::settings::{SETTINGS, Setting, counter_names, engine_options, priority, transport_names, verbose};
+    pub use crate::settings::{
+        SETTINGS, Setting, counter_names, engine_options, priority, shortcut, transport_names, verbose,
+    };
     pub use rustmx_rdma::memory_released;
 }

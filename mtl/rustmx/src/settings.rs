@@ -35,6 +35,7 @@ pub struct Settings {
     pub(crate) devices: Vec<String>,
     pub(crate) rdma: rustmx_rdma::Settings,
     engine: Options,
+    shortcut: bool,
     verbose: bool,
 }
 
@@ -117,6 +118,12 @@ pub const SETTINGS: &[Setting] = &[
         apply: |settings, text| size(text).map(|value| settings.engine.unexpected_limit = value),
     },
     Setting {
+        name: "shortcut",
+        default: "yes",
+        help: "Let contiguous receives and short sends skip the cm PML's requests. At no, every call passes through cm.",
+        apply: |settings, text| switch(text).map(|value| settings.shortcut = value),
+    },
+    Setting {
         name: "verbose",
         default: "no",
         help: "Say which transport and thresholds serve each peer, and why.",
@@ -144,6 +151,7 @@ impl Default for Settings {
             devices: Vec::new(),
             rdma: Default::default(),
             engine: Options::default(),
+            shortcut: true,
             verbose: false,
         };
         for setting in SETTINGS {
@@ -189,6 +197,10 @@ impl Settings {
 
 pub fn priority(settings: &Settings) -> u16 {
     settings.priority
+}
+
+pub fn shortcut(settings: &Settings) -> bool {
+    settings.shortcut
 }
 
 pub fn verbose(settings: &Settings) -> bool {

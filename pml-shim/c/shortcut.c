@@ -1,0 +1,222 @@
+/* Takes the commonest calls past cm: contiguous receives, and short contiguous sends that can go at once.
+ *
+ * For those, cm's requests and convertors cost more than all the rest of rustmx. Every other call goes on to cm, and
+ * since both ways end in the same engine, MPI's order holds between them. */
+#include "shim.h"
+
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/pml/base/base.h"
+#include "ompi/mca/pml/pml.h"
+#include "opal/class/opal_free_list.h"
+#include "opal/runtime/opal_params.h"
+#if OMPI_MAJOR_VERSION == 5
+#include "opal/mca/accelerator/base/base.h"
+#endif
+
+/* A window of receives at a time. */
+enum { RECEIVES_PER_BLOCK = 64 };
+/* Under threads, Open MPI's own wait first sets up a condition variable, which takes longer than a short reply. */
+enum { POLLS_BEFORE_SLEEPING = 256 };
+
+typedef struct {
+    ompi_request_t mpi;
+    request_t ours;
+} receive_t;
+
+static mca_pml_base_module_t cm;
+static opal_free_list_t spare_receives;
+
+static inline bool is_contiguous(const ompi_datatype_t *type)
+{
+    return OPAL_LIKELY(type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS);
+}
+
+static inline uint8_t *first_byte(const void *buffer, const ompi_datatype_t *type)
+{
+    return (uint8_t *)((uintptr_t)buffer + type->super.true_lb);
+}
+
+static inline bool sent_at_once(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                                mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    uint32_t known = __atomic_load_n(&shim_peers(comm)[dest], __ATOMIC_RELAXED);
+    return OPAL_LIKELY(mode == MCA_PML_BASE_SEND_STANDARD && known && is_contiguous(type) &&
+                       rustmx_try_send(known - 1, shim_context(comm), (uint32_t)comm->c_my_rank, tag,
+                                       first_byte(buffer, type), count * type->super.size));
+}
+
+static int send_now(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                    mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    if (sent_at_once(buffer, count, type, dest, tag, mode, comm)) return OMPI_SUCCESS;
+    return cm.pml_send(buffer, count, type, dest, tag, mode, comm);
+}
+
+static int start_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                      mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
+{
+    if (!sent_at_once(buffer, count, type, dest, tag, mode, comm))
+        return cm.pml_isend(buffer, count, type, dest, tag, mode, comm, request);
+    /* As ob1 does: all that a send's status tells is that it was not cancelled. */
+    *request = &ompi_request_empty;
+    return OMPI_SUCCESS;
+}
+
+static inline receive_t *receive_of(RustmxRequest *engine_request)
+{
+    return (receive_t *)((char *)engine_request - offsetof(receive_t, ours.engine));
+}
+
+/* `ompi_request_complete` without its callback, so the engine may be borrowed meanwhile. */
+static inline void announce(ompi_request_t *request, RustmxStatus status)
+{
+    request->req_status.MPI_SOURCE = (int)status.source;
+    request->req_status.MPI_TAG = status.tag;
+    request->req_status.MPI_ERROR = MPI_SUCCESS;
+    request->req_status._cancelled = false;
+    request->req_status._ucount = status.len;
+    opal_atomic_wmb();
+    void *waiter = (void *)OPAL_THREAD_SWAP_PTR(&request->req_complete, REQUEST_COMPLETED);
+    if (waiter != REQUEST_PENDING) wait_sync_update((ompi_wait_sync_t *)waiter, 1, MPI_SUCCESS);
+}
+
+static bool end_blocking_at_once(RustmxRequest *engine_request, RustmxStatus status)
+{
+    announce(&receive_of(engine_request)->mpi, status);
+    return true;
+}
+
+static int receive_now(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
+                       ompi_communicator_t *comm, ompi_status_public_t *status)
+{
+    if (!is_contiguous(type)) return cm.pml_recv(buffer, count, type, source, tag, comm, status);
+    receive_t receive;
+    receive.mpi.req_complete = REQUEST_PENDING;
+    receive.mpi.req_complete_cb = NULL;
+    receive.ours = (request_t){.super = {&receive.mpi, shim_wake}, .engine.at_once = end_blocking_at_once};
+    rustmx_receive_bytes(shim_label(comm, source, tag), first_byte(buffer, type), count * type->super.size,
+                         &receive.ours.engine);
+    for (int polls = 0; polls < POLLS_BEFORE_SLEEPING && !REQUEST_COMPLETE(&receive.mpi); polls++) opal_progress();
+    ompi_request_wait_completion(&receive.mpi);
+    if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, receive.mpi.req_status, false);
+    return receive.mpi.req_status.MPI_ERROR;
+}
+
+/* A non-blocking receive has two owners, the user and the engine, and either may be the last to let go. */
+static inline bool lets_go_last(receive_t *receive)
+{
+    return OPAL_THREAD_ADD_FETCH32(&receive->ours.owners, -1) == 0;
+}
+
+/* May free the communicator, which calls the engine. */
+static inline void recycle(receive_t *receive)
+{
+    ompi_communicator_t *comm = receive->mpi.req_mpi_object.comm;
+    OMPI_REQUEST_FINI(&receive->mpi);
+    opal_free_list_return(&spare_receives, &receive->mpi.super);
+    OBJ_RELEASE(comm);
+}
+
+static bool end_at_once(RustmxRequest *engine_request, RustmxStatus status)
+{
+    receive_t *receive = receive_of(engine_request);
+    if (OPAL_UNLIKELY(receive->mpi.req_complete_cb)) return false;
+    announce(&receive->mpi, status);
+    return !lets_go_last(receive);
+}
+
+static void end_later(mca_mtl_request_t *mtl_request)
+{
+    receive_t *receive = (receive_t *)mtl_request->ompi_req;
+    /* With no owner, `end_at_once` has left only the recycling. */
+    if (__atomic_load_n(&receive->ours.owners, __ATOMIC_ACQUIRE) > 0) {
+        ompi_request_complete(&receive->mpi, true);
+        if (!lets_go_last(receive)) return;
+    }
+    recycle(receive);
+}
+
+static int free_receive(ompi_request_t **request)
+{
+    receive_t *receive = (receive_t *)*request;
+    *request = MPI_REQUEST_NULL;
+    if (OPAL_LIKELY(lets_go_last(receive))) recycle(receive);
+    return OMPI_SUCCESS;
+}
+
+static int cancel_receive(ompi_request_t *request, int flag)
+{
+    return shim_cancel(NULL, &((receive_t *)request)->ours.super, flag);
+}
+
+static void construct_receive(receive_t *receive)
+{
+    receive->mpi.req_type = OMPI_REQUEST_PML;
+    receive->mpi.req_free = free_receive;
+    receive->mpi.req_cancel = cancel_receive;
+    receive->ours = (request_t){.super = {&receive->mpi, end_later}, .engine.at_once = end_at_once};
+}
+
+static OBJ_CLASS_INSTANCE(receive_t, ompi_request_t, construct_receive, NULL);
+
+static int start_receive(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
+                         ompi_communicator_t *comm, ompi_request_t **request)
+{
+    if (!is_contiguous(type)) return cm.pml_irecv(buffer, count, type, source, tag, comm, request);
+    receive_t *receive = (receive_t *)opal_free_list_get(&spare_receives);
+    if (OPAL_UNLIKELY(!receive)) return OMPI_ERR_OUT_OF_RESOURCE;
+    OBJ_RETAIN(comm);
+    receive->mpi.req_mpi_object.comm = comm;
+    receive->mpi.req_state = OMPI_REQUEST_ACTIVE;
+    receive->mpi.req_complete = REQUEST_PENDING;
+    receive->mpi.req_complete_cb = NULL;
+    /* MPI_Request_get_status and a failed MPI_Waitall read it early. */
+    receive->mpi.req_status.MPI_ERROR = MPI_SUCCESS;
+    receive->ours.owners = 2;
+    *request = &receive->mpi;
+    return rustmx_receive_bytes(shim_label(comm, source, tag), first_byte(buffer, type), count * type->super.size,
+                                &receive->ours.engine);
+}
+
+/* Why every call must pass through cm, or null. */
+static const char *obstacle(void)
+{
+    /* Monitoring and message logging put their own names there. */
+    if (strcmp(mca_pml_base_selected_component.pmlm_version.mca_component_name, "cm") != 0)
+        return "another component watches cm's calls";
+#if OMPI_MAJOR_VERSION == 4
+    bool devices = OPAL_CUDA_SUPPORT && opal_cuda_support;
+#else
+    bool devices = strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0;
+#endif
+    if (devices) return "buffers may be on a GPU";
+#if OMPI_MAJOR_VERSION == 5 && OPAL_ENABLE_FT_MPI
+    if (ompi_ftmpi_enabled) return "fault-tolerant MPI reads cm's requests";
+#endif
+    return NULL;
+}
+
+int shim_open_shortcut(void)
+{
+    if (!rustmx_takes_shortcut(obstacle())) return OMPI_SUCCESS;
+    OBJ_CONSTRUCT(&spare_receives, opal_free_list_t);
+    int result = opal_free_list_init(&spare_receives, sizeof(receive_t), 64, OBJ_CLASS(receive_t), 0, 0, 0, -1,
+                                     RECEIVES_PER_BLOCK, NULL, 0, NULL, NULL, NULL);
+    if (result != OPAL_SUCCESS) return result;
+    cm = mca_pml;
+    mca_pml.pml_send = send_now;
+    mca_pml.pml_isend = start_send;
+    mca_pml.pml_recv = receive_now;
+    mca_pml.pml_irecv = start_receive;
+    return OMPI_SUCCESS;
+}
+
+void shim_close_shortcut(void)
+{
+    if (mca_pml.pml_send != send_now) return;
+    mca_pml.pml_send = cm.pml_send;
+    mca_pml.pml_isend = cm.pml_isend;
+    mca_pml.pml_recv = cm.pml_recv;
+    mca_pml.pml_irecv = cm.pml_irecv;
+    OBJ_DESTRUCT(&spare_receives);
+}
