@@ -5,7 +5,7 @@ RUSTMX_COMPONENT_DIR := $(TARGET)/component
 COMPONENT := mca_mtl_rustmx.so
 export MPICC CARGO RUSTMX_COMPONENT_DIR
 
-.PHONY: component demo test lint bench
+.PHONY: component demo test lint
 .NOTPARALLEL:
 
 component:
@@ -25,8 +25,5 @@ test: setup-tests component
 
 lint: setup-lint
 	scripts/lint
-
-bench: setup-bench component
-	benches/mpi/race $(RACE)
 
 include mk/*.mk

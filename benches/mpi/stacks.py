@@ -1,30 +1,34 @@
-"""The MPI stacks that can be raced, and how to build and run workloads.c on each."""
+"""The MPI stacks that can be raced, and how to build and run a program on each."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
-ENV = {"OMPI_CC": "cc"} | os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ROOT = HERE.parents[1]
+TARGET = (ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target")).resolve()
+COMPONENT = Path(os.environ.get("RUSTMX_COMPONENT_DIR") or TARGET / "component").resolve() / "mca_mtl_rustmx.so"
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ENV = {"OMPI_CC": "cc"} | os.environ | AS_ROOT | {"CARGO_TARGET_DIR": str(TARGET)}
 # The slowest peer needs about 20 seconds for all the workloads.
 JOB_SECONDS = 120
 
 OB1 = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 # Without a card, Open MPI takes UCX only when told that any transport and device will do.
-UCX = [
-    *("--mca", "pml", "ucx", "-x", "UCX_TLS=sm,self"),
-    *("--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"),
-]
+ANY_UCX = ["--mca", "pml", "ucx", "--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"]
+UCX = [*ANY_UCX, "-x", "UCX_TLS=sm,self"]
+MLX5 = ("rc_mlx5", "dc_mlx5", "ud_mlx5")
 
 
 class Sample(NamedTuple):
-    """One line from workloads.c, in nanoseconds."""
+    """One line from a timed program, in nanoseconds."""
 
     workload: str
     cost: float
@@ -43,17 +47,40 @@ class Stack:
     name: str
     compiler: list[str]
     launcher: list[str]
+    # The launcher's options that say how many ranks run where.
+    placement: list[str]
 
-    def build(self, scratch: Path) -> "Job":
-        program = scratch / self.name.replace("/", "-")
-        flags = ["-O3", "-march=native", "-Wall", "-Wextra", "-Werror"]
-        output_of([*self.compiler, *flags, str(HERE / "workloads.c"), "-o", str(program)])
-        return Job([*isolation(), "timeout", "--foreground", str(JOB_SECONDS), *self.launcher, str(program)])
+    def named(self, name: str) -> "Stack":
+        return replace(self, name=name)
+
+    def with_flags(self, *flags: str) -> "Stack":
+        return replace(self, launcher=[*self.launcher, *flags])
+
+    def within(self, *wrapper: str) -> "Stack":
+        return replace(self, launcher=[*wrapper, *self.launcher])
+
+    def on_model(self, *options: str) -> "Stack":
+        return self.within(built_model(), *options)
+
+    def unbound(self, ranks: int, *, yielding: bool) -> "Stack":
+        return replace(self, placement=unbound(ranks, yielding=yielding))
+
+    def compile(self, scratch: Path, source: str, *flags: str) -> str:
+        program = str(scratch / re.sub(r"\W", "-", f"{Path(source).stem} {self.name}"))
+        output_of([*self.compiler, *flags, "-Wall", "-Wextra", "-Werror", str(HERE / source), "-o", program])
+        return program
+
+    def job(self, *program: str) -> "Job":
+        limit = ["timeout", "--foreground", str(JOB_SECONDS)]
+        return Job([*isolation(), *limit, *self.launcher, *self.placement, *program])
+
+    def build(self, scratch: Path, source: str = "workloads.c") -> "Job":
+        return self.job(self.compile(scratch, source, "-O3", "-march=native"))
 
 
 @dataclass(frozen=True)
 class Job:
-    """The command that runs workloads.c on one stack."""
+    """The command that runs one program on one stack."""
 
     command: list[str]
 
@@ -62,14 +89,29 @@ class Job:
         return [Sample(row[0], *map(float, row[1:])) for row in rows if len(row) == len(Sample._fields)]
 
 
-def output_of(command: list[str]) -> str:
+def execute(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
-        done = subprocess.run(command, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, cwd=folder, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
     except OSError as error:
         raise JobError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
-        raise JobError(f"{done.stderr[-2000:]}\nfailed with status {done.returncode}: {shlex.join(command)}")
-    return done.stdout
+        said = (done.stderr or done.stdout)[-2000:]
+        raise JobError(f"{said}\nfailed with status {done.returncode}: {shlex.join(command)}")
+    return done
+
+
+def output_of(command: list[str]) -> str:
+    return execute(command).stdout
+
+
+@cache
+def built_model() -> str:
+    """Its first run builds it, which must not happen under a job's time limit and without a network."""
+    model = str(ROOT / "tests/hca-model/run")
+    output_of([model, "true"])
+    return model
 
 
 @cache
@@ -93,13 +135,18 @@ def has_two_cores() -> bool:
     return len({path.read_text() if path.exists() else path for path in siblings}) > 1
 
 
+def unbound(ranks: int, *, yielding: bool) -> list[str]:
+    waiting = ["--mca", "mpi_yield_when_idle", str(int(yielding))]
+    return ["--oversubscribe", "--bind-to", "none", *waiting, "-np", str(ranks)]
+
+
 def open_mpi(name: str, flags: Sequence[str], folder: Path | None = None) -> Stack:
     """The Open MPI in `folder`, or else the one that MPICC and MPIRUN name."""
     mpicc, mpirun = (
         str(folder / "bin" / tool) if folder else ENV.get(tool.upper()) or tool for tool in ("mpicc", "mpirun")
     )
-    sharing = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-    return Stack(name, [mpicc], [mpirun, "-np", "2", *(["--bind-to", "core"] if has_two_cores() else sharing), *flags])
+    placement = ["--bind-to", "core", "-np", "2"] if has_two_cores() else unbound(2, yielding=True)
+    return Stack(name, [mpicc], [mpirun, *flags], placement)
 
 
 def intel_mpi(folder: Path) -> Stack:
@@ -107,14 +154,23 @@ def intel_mpi(folder: Path) -> Stack:
     return Stack(
         "intel",
         ["cc", f"-I{folder}/include", f"-L{folder}/lib", "-Wl,--no-as-needed", "-lmpi"],
-        ["env", *settings, f"{folder}/bin/mpiexec.hydra", "-hosts", "localhost", "-n", "2"],
+        ["env", *settings, f"{folder}/bin/mpiexec.hydra"],
+        ["-hosts", "localhost", "-n", "2"],
     )
 
 
+def selecting_rustmx(component: Path) -> list[str]:
+    if not component.is_file():
+        remedy = "run `make component`, or set RUSTMX_COMPONENT_DIR"
+        raise JobError(f"{component.parent} holds no {component.name}; {remedy}")
+    path = ["--mca", "mca_base_component_path", f"{component.parent}:SYSTEM_DEFAULT"]
+    return [*path, "--mca", "pml", "cm", "--mca", "mtl", "rustmx"]
+
+
 def rustmx(flags: Sequence[str] = ()) -> Stack:
-    target = HERE.parents[1] / (ENV.get("CARGO_TARGET_DIR") or "target")
-    folder = Path(ENV.get("RUSTMX_COMPONENT_DIR") or target / "component").resolve()
-    if not (folder / "mca_mtl_rustmx.so").is_file():
-        raise JobError(f"{folder} holds no mca_mtl_rustmx.so; run `make component`, or set RUSTMX_COMPONENT_DIR")
-    path = ["--mca", "mca_base_component_path", f"{folder}:SYSTEM_DEFAULT"]
-    return open_mpi("rustmx", [*path, "--mca", "pml", "cm", "--mca", "mtl", "rustmx", *flags])
+    return open_mpi("rustmx", [*selecting_rustmx(COMPONENT), *flags])
+
+
+def confined(stack: Stack, transport: str) -> Stack:
+    """rustmx with this transport alone, which then carries even a rank's messages to itself."""
+    return stack.with_flags("--mca", "mtl_rustmx_transports", transport)
