@@ -44,6 +44,11 @@ static inline uint32_t peer_of(ompi_communicator_t *comm, int rank)
     return OPAL_LIKELY(known) ? known - 1 : shim_meet(comm, rank);
 }
 
+static inline RustmxLabel label_of(const ompi_communicator_t *comm, int source, int tag)
+{
+    return (RustmxLabel){shim_context(comm), (uint32_t)source, tag};
+}
+
 static inline bool sent_at_once(ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
                                 mca_pml_base_send_mode_t mode)
 {
@@ -70,7 +75,7 @@ __attribute__((noinline)) static void start_send(ompi_communicator_t *comm, int 
     ((request_t *)mtl_request)->buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
     request_t *request = prepare(mtl_request, true, convertor);
     data_t data = data_to_send(convertor);
-    rustmx_send(peer_of(comm, dest), shim_label(comm, comm->c_my_rank, tag), mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
+    rustmx_send(peer_of(comm, dest), label_of(comm, comm->c_my_rank, tag), mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
                 data.base, data.len, data.convertor, &request->engine);
 }
 
@@ -107,7 +112,7 @@ static inline int start_receive(ompi_communicator_t *comm, int source, int tag, 
                                 request_t *request)
 {
     data_t data = data_of(convertor);
-    return rustmx_receive(shim_label(comm, source, tag), data.base, data.len, data.convertor, &request->engine);
+    return rustmx_receive(label_of(comm, source, tag), data.base, data.len, data.convertor, &request->engine);
 }
 
 __attribute__((noinline)) static int start_guarded_receive(ompi_communicator_t *comm, int source, int tag,
@@ -146,7 +151,7 @@ int shim_iprobe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int sourc
                 ompi_status_public_t *status)
 {
     RustmxStatus seen;
-    return probe(shim_label(comm, source, tag), NULL, found, &seen, status);
+    return probe(label_of(comm, source, tag), NULL, found, &seen, status);
 }
 
 int shim_improbe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, int *found,
@@ -157,7 +162,7 @@ int shim_improbe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int sour
     if (!handle) return OMPI_ERR_OUT_OF_RESOURCE;
     RustmxStatus seen;
     uint64_t claimed;
-    int result = probe(shim_label(comm, source, tag), &claimed, found, &seen, status);
+    int result = probe(label_of(comm, source, tag), &claimed, found, &seen, status);
     *message = *found ? handle : MPI_MESSAGE_NULL;
     if (!*found) {
         ompi_message_return(handle);

@@ -179,7 +179,12 @@ void rustmx_send(uint32_t peer,
 
 int rustmx_receive(struct RustmxLabel label, uint8_t *base, size_t len, void *convertor, struct RustmxRequest *request);
 
-int rustmx_receive_bytes(struct RustmxLabel label, uint8_t *base, size_t len, struct RustmxRequest *request);
+int rustmx_receive_bytes(uint32_t context,
+                         uint32_t source,
+                         int32_t tag,
+                         uint8_t *base,
+                         size_t len,
+                         struct RustmxRequest *request);
 
 void rustmx_receive_claimed(uint64_t message,
                             uint8_t *base,

@@ -114,11 +114,6 @@ static inline uint32_t shim_context(const ompi_communicator_t *comm)
 #endif
 }
 
-static inline RustmxLabel shim_label(const ompi_communicator_t *comm, int source, int tag)
-{
-    return (RustmxLabel){shim_context(comm), (uint32_t)source, tag};
-}
-
 /* For each rank, the engine's id for it plus one, or zero until it is first sent to. cm has no use for this field. */
 static inline uint32_t *shim_peers(const ompi_communicator_t *comm)
 {

@@ -94,7 +94,7 @@ static int receive_now(void *buffer, size_t count, ompi_datatype_t *type, int so
     receive.mpi.req_complete = REQUEST_PENDING;
     receive.mpi.req_complete_cb = NULL;
     receive.ours = (request_t){.super = {&receive.mpi, shim_wake}, .engine.at_once = end_blocking_at_once};
-    rustmx_receive_bytes(shim_label(comm, source, tag), first_byte(buffer, type), count * type->super.size,
+    rustmx_receive_bytes(shim_context(comm), (uint32_t)source, tag, first_byte(buffer, type), count * type->super.size,
                          &receive.ours.engine);
     for (int polls = 0; polls < POLLS_BEFORE_SLEEPING && !REQUEST_COMPLETE(&receive.mpi); polls++) opal_progress();
     ompi_request_wait_completion(&receive.mpi);
@@ -159,23 +159,37 @@ static void construct_receive(receive_t *receive)
 
 static OBJ_CLASS_INSTANCE(receive_t, ompi_request_t, construct_receive, NULL);
 
-static int start_receive(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
-                         ompi_communicator_t *comm, ompi_request_t **request)
+static inline int post(receive_t *receive, void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
+                       ompi_communicator_t *comm, ompi_request_t **request)
 {
-    if (!is_contiguous(type)) return cm.pml_irecv(buffer, count, type, source, tag, comm, request);
-    receive_t *receive = (receive_t *)opal_free_list_get(&spare_receives);
-    if (OPAL_UNLIKELY(!receive)) return OMPI_ERR_OUT_OF_RESOURCE;
     OBJ_RETAIN(comm);
     receive->mpi.req_mpi_object.comm = comm;
     receive->mpi.req_state = OMPI_REQUEST_ACTIVE;
     receive->mpi.req_complete = REQUEST_PENDING;
     receive->mpi.req_complete_cb = NULL;
-    /* MPI_Request_get_status and a failed MPI_Waitall read it early. */
+    /* A failed MPI_Waitall reads it early. */
     receive->mpi.req_status.MPI_ERROR = MPI_SUCCESS;
     receive->ours.owners = 2;
     *request = &receive->mpi;
-    return rustmx_receive_bytes(shim_label(comm, source, tag), first_byte(buffer, type), count * type->super.size,
-                                &receive->ours.engine);
+    return rustmx_receive_bytes(shim_context(comm), (uint32_t)source, tag, first_byte(buffer, type),
+                                count * type->super.size, &receive->ours.engine);
+}
+
+__attribute__((noinline)) static int start_any_receive(void *buffer, size_t count, ompi_datatype_t *type, int source,
+                                                       int tag, ompi_communicator_t *comm, ompi_request_t **request)
+{
+    if (!is_contiguous(type)) return cm.pml_irecv(buffer, count, type, source, tag, comm, request);
+    receive_t *receive = (receive_t *)opal_free_list_get(&spare_receives);
+    return receive ? post(receive, buffer, count, type, source, tag, comm, request) : OMPI_ERR_OUT_OF_RESOURCE;
+}
+
+/* Both ways end in a jump, so that few registers are saved. */
+static int start_receive(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
+                         ompi_communicator_t *comm, ompi_request_t **request)
+{
+    if (OPAL_UNLIKELY(opal_using_threads() || !is_contiguous(type) || opal_lifo_is_empty(&spare_receives.super)))
+        return start_any_receive(buffer, count, type, source, tag, comm, request);
+    return post((receive_t *)opal_lifo_pop_st(&spare_receives.super), buffer, count, type, source, tag, comm, request);
 }
 
 /* Why every call must pass through cm, or null. */

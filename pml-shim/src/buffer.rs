@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::slice;
 
 use rustmx_datatype::Plan;
-use rustmx_engine::{Buffer, copy_short, copy_with};
+use rustmx_engine::{Buffer, copy_with};
 use rustmx_transport::Stores;
 
 use crate::host::{Request, Status};
@@ -48,21 +48,10 @@ impl MpiBuffer {
         Self { base, len, request, convertor: std::ptr::null_mut(), plan: None }
     }
 
-    #[inline(never)]
-    fn unpack_derived(&mut self, position: usize, bytes: &[u8]) {
-        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
-        unsafe {
-            match &self.plan {
-                Some(plan) => plan.unpack_raw(self.base, position, bytes),
-                None => (host().unpack)(self.convertor, bytes.as_ptr(), bytes.len()),
-            }
-        }
-    }
-
-    /// A slice may not be null, even if it is empty.
-    #[inline]
+    /// `None` too for an empty buffer at null, where a slice may not be.
+    #[inline(always)]
     fn start(&self) -> Option<*mut u8> {
-        self.convertor.is_null().then_some(if self.len == 0 { std::ptr::dangling_mut() } else { self.base })
+        (self.convertor.is_null() && !self.base.is_null()).then_some(self.base)
     }
 }
 
@@ -111,13 +100,16 @@ unsafe impl Buffer for MpiBuffer {
         out.len()
     }
 
-    #[inline(always)]
+    #[inline]
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
-        if !self.convertor.is_null() {
-            return self.unpack_derived(position, bytes);
+        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
+        unsafe {
+            match &self.plan {
+                None if self.convertor.is_null() => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
+                Some(plan) => plan.unpack_raw(self.base, position, bytes),
+                None => (host().unpack)(self.convertor, bytes.as_ptr(), bytes.len()),
+            }
         }
-        // SAFETY: `new`'s promise, and the engine stays within `len`.
-        copy_short(bytes, unsafe { slice::from_raw_parts_mut(self.base.add(position), bytes.len()) });
     }
 
     #[inline(always)]

@@ -119,13 +119,21 @@ pub unsafe extern "C" fn rustmx_receive(
 
 /// The same for contiguous memory, with few enough arguments to pass in registers.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_receive_bytes(label: Label, base: *mut u8, len: usize, request: *mut Request) -> c_int {
+pub unsafe extern "C" fn rustmx_receive_bytes(
+    context: u32,
+    source: u32,
+    tag: i32,
+    base: *mut u8,
+    len: usize,
+    request: *mut Request,
+) -> c_int {
     begin(
         request,
         #[inline(always)]
         // SAFETY: as in `rustmx_send`.
         move |shim| unsafe {
-            (*request).id = shim.engine.receive(label.pattern(), MpiBuffer::contiguous(base, len, request)).0;
+            (*request).id =
+                shim.engine.receive(Pattern { context, source, tag }, MpiBuffer::contiguous(base, len, request)).0;
         },
     );
     0

@@ -47,29 +47,39 @@ pub fn host() -> &'static Host {
     unsafe { &*HOST.load(Relaxed) }
 }
 
-// Out of line, so that a job without threads spends nothing on them.
-#[cold]
-#[inline(never)]
 fn lock() -> MutexGuard<'static, ()> {
     LOCK.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cold]
-#[inline(never)]
-fn unlock(guard: MutexGuard<'static, ()>) {
-    drop(guard);
 }
 
 /// Lends the shim to `work`, which must not reach `Host::complete`.
 #[inline(always)]
 pub fn with<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-    let guard = if THREADED.load(Relaxed) { Some(lock()) } else { None };
-    // SAFETY: we hold the lock, or MPI's thread level promises one caller at a time; and `work` does not call back.
-    let result = work(unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize"));
-    if let Some(guard) = guard {
-        unlock(guard);
+    if THREADED.load(Relaxed) {
+        // Wrapped anew, so that only this branch lays out the captures in memory.
+        #[allow(clippy::redundant_closure)]
+        return with_lock(
+            #[inline(always)]
+            move |shim| work(shim),
+        );
     }
-    result
+    // SAFETY: MPI's thread level promises one caller at a time.
+    unsafe { lend(work) }
+}
+
+/// Has a copy of `work` to itself, so that a job without threads spends nothing on them.
+#[inline(never)]
+fn with_lock<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+    let _guard = lock();
+    // SAFETY: we hold the lock.
+    unsafe { lend(work) }
+}
+
+/// # Safety
+/// No other thread is in here.
+#[inline(always)]
+unsafe fn lend<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
+    // SAFETY: the caller's promise, and `work` does not call back.
+    work(unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize"))
 }
 
 /// Like `with`, and then completes whatever has finished.
@@ -77,7 +87,7 @@ pub fn with<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
 pub fn run<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
     let (result, finished) = with(
         #[inline(always)]
-        |shim| (work(shim), shim.engine.has_completions()),
+        move |shim| (work(shim), shim.engine.has_completions()),
     );
     if finished {
         complete_all();
@@ -89,14 +99,23 @@ pub fn run<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
 /// Their callbacks might want a lock that our caller holds, as those of coll/adapt do.
 #[inline(always)]
 pub fn begin(request: *mut Request, work: impl FnOnce(&mut Shim)) {
-    let finished = with(
+    let any_finished = with(
         #[inline(always)]
-        |shim| {
+        move |shim| {
             work(shim);
-            shim.engine.newest_completion(|buffer| buffer.request == request).map(describe)
+            shim.engine.has_completions()
         },
     );
-    if let Some(finished) = finished {
+    if any_finished {
+        complete_only(request);
+    }
+}
+
+/// Another thread may have come between, and then it or the next progress call does this.
+#[inline(never)]
+fn complete_only(request: *mut Request) {
+    if let Some(finished) = with(|shim| shim.engine.newest_completion(|buffer| buffer.request == request).map(describe))
+    {
         complete(finished);
     }
 }

@@ -6,7 +6,7 @@ use crate::buffer::unpack_clipped;
 use crate::peers::{Arriving, Health};
 use crate::slab::Handle;
 use crate::wire::{self, Announcement, Control, Frame};
-use crate::{Buffer, Envelope, Outcome, State, Status};
+use crate::{Buffer, Envelope, Outcome, State};
 
 /// What a peer sent that no sound peer would.
 pub type Violation = &'static str;
@@ -41,8 +41,7 @@ impl<B: Buffer> State<B> {
             self.keep_short(from, envelope.context, envelope.source, envelope.tag, payload);
             return Appetite::More;
         };
-        unpack_clipped(&mut self.receives.at(slot).1.buffer, 0, payload);
-        self.finish_whole(slot, Status::of(envelope, payload.len()));
+        self.finish_whole(slot, envelope.source, envelope.tag, payload);
         if self.receives.is_empty() { Appetite::Sated } else { Appetite::More }
     }
 

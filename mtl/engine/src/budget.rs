@@ -8,10 +8,11 @@ use std::collections::BTreeSet;
 use rustmx_transport::PeerId;
 use smallvec::SmallVec;
 
+use crate::buffer::copy_short;
 use crate::peers::Arriving;
 use crate::receive::{KEPT_INLINE, Message};
 use crate::wire::{Announcement, Control};
-use crate::{Buffer, State, copy_short};
+use crate::{Buffer, State};
 
 /// A payload this short costs the receiver less than its envelope does, so holding it back would save nothing.
 pub const ALWAYS_EAGER: usize = 64;
@@ -40,38 +41,51 @@ impl<B: Buffer> State<B> {
     /// `bytes` is the payload so far, or an offer's key.
     #[inline(always)]
     pub(crate) fn keep_message(&mut self, peer: PeerId, announcement: Announcement, offered: bool, bytes: &[u8]) {
-        let message = self.messages.insert(Message { peer, announcement, offered, bytes: SmallVec::new() });
-        let kept = &mut self.messages.at(message.slot()).1.bytes;
-        if !offered && bytes.len() < announcement.len {
-            kept.reserve_exact(announcement.len);
-            self.peers[peer].arriving = Some(Arriving::Message(message));
-            kept.extend_from_slice(bytes);
-        } else if bytes.len() <= KEPT_INLINE {
-            let mut inline = [0; KEPT_INLINE];
-            copy_short(bytes, &mut inline);
-            *kept = SmallVec::from_buf_and_len(inline, bytes.len());
+        let whole = offered || bytes.len() == announcement.len;
+        let inline = whole && bytes.len() <= KEPT_INLINE;
+        let room = if inline { SmallVec::from_buf_and_len([0; KEPT_INLINE], bytes.len()) } else { SmallVec::new() };
+        let (message, kept) = self.messages.insert_and_lend(Message { peer, announcement, offered, bytes: room });
+        if inline {
+            copy_short(bytes, &mut kept.bytes);
         } else {
-            *kept = SmallVec::from_slice(bytes);
+            kept.bytes.reserve_exact(if whole { bytes.len() } else { announcement.len });
+            kept.bytes.extend_from_slice(bytes);
+        }
+        if !whole {
+            self.peers[peer].arriving = Some(Arriving::Message(message));
         }
         self.budget.used += cost(&announcement, offered);
         self.budget.peak = self.budget.peak.max(self.budget.used);
 
-        if self.matcher.is_closed(announcement.envelope.context) {
-            self.orphans.extend(announcement.send.map(|send| (peer, send)));
-            return self.drop_message(message.slot());
+        if !self.matcher.add_message(announcement.envelope, message.slot()) {
+            return self.orphan(message.slot());
         }
-        self.matcher.add_message(announcement.envelope, message.slot());
         if self.budget.used > self.budget.limit {
             self.hold(peer);
         }
     }
 
     /// Forgets a message that has left the matcher.
-    #[inline(always)]
     pub(crate) fn drop_message(&mut self, slot: u32) {
-        let message = self.messages.at(slot).1;
-        self.budget.used -= cost(&message.announcement, message.offered);
-        self.messages.take(slot);
+        self.drop_message_if(slot, |_| true);
+    }
+
+    /// The same, if `spent` says so.
+    #[inline(always)]
+    pub(crate) fn drop_message_if(&mut self, slot: u32, spent: impl FnOnce(&Message) -> bool) -> bool {
+        let mut freed = 0;
+        let dropped = self.messages.drop_if(
+            slot,
+            #[inline(always)]
+            |message| {
+                freed = cost(&message.announcement, message.offered);
+                spent(message)
+            },
+        );
+        if !dropped {
+            return false;
+        }
+        self.budget.used -= freed;
         if self.messages.is_empty() {
             self.messages.trim();
             self.matcher.trim_messages();
@@ -80,6 +94,7 @@ impl<B: Buffer> State<B> {
         if !self.budget.held.is_empty() && self.budget.used <= self.budget.limit / 2 {
             self.resume_all();
         }
+        true
     }
 
     #[cold]

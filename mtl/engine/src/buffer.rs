@@ -66,9 +66,17 @@ unsafe impl Buffer for Vec<u8> {
 /// Unpacks as much of `bytes` as fits.
 #[inline(always)]
 pub(crate) fn unpack_clipped(buffer: &mut impl Buffer, position: usize, bytes: &[u8]) {
-    let fits = bytes.len().min(buffer.size().saturating_sub(position));
-    if fits > 0 {
-        buffer.unpack(position, &bytes[..fits]);
+    #[inline(never)]
+    fn with_care(buffer: &mut impl Buffer, position: usize, bytes: &[u8]) {
+        let fits = bytes.len().min(buffer.size().saturating_sub(position));
+        if fits > 0 {
+            buffer.unpack(position, &bytes[..fits]);
+        }
+    }
+
+    match buffer.as_mut_slice().and_then(|all| all.get_mut(position..)?.get_mut(..bytes.len())) {
+        Some(room) => copy_short(bytes, room),
+        None => with_care(buffer, position, bytes),
     }
 }
 
@@ -122,6 +130,10 @@ pub fn copy_short(from: &[u8], to: &mut [u8]) {
         8..=16 => both_ends::<8>(from, to),
         4..8 => both_ends::<4>(from, to),
         17..=32 => both_ends::<16>(from, to),
+        0 => {}
+        1 => to[0] = from[0],
+        2 | 3 => both_ends::<2>(from, to),
+        33..=64 => both_ends::<32>(from, to),
         _ => to.copy_from_slice(from),
     }
 }

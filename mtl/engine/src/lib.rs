@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use rustmx_transport::{Directory, Exposure, PeerId, PeerName, Transport};
 
-pub use buffer::{Buffer, copy_short, copy_with};
+pub use buffer::{Buffer, copy_with};
 pub use matching::{Envelope, MAX_CONTEXT, Pattern};
 pub use stats::counter_names;
 pub use wire::WIRE_VERSION;

@@ -127,6 +127,11 @@ impl Peers {
         id
     }
 
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Peer> {
+        self.peers.get_mut(peer.index())
+    }
+
     #[inline]
     pub fn route(&self, peer: PeerId) -> Option<Route> {
         self[peer].route.map(|route| self.routes[usize::from(route.get() - 1)])

@@ -62,14 +62,20 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Starts a receive. It never waits and never refuses: trouble comes as its outcome.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
-        let state = &mut self.state;
-        if let Some(message) = state.matcher.take_message(pattern) {
-            return self.deliver(message, Receive { buffer, pattern, transfer: None });
+        if self.state.matcher.has_messages(pattern.context) || !self.state.peers.failures.is_empty() {
+            return self.receive_among_messages(Receive { buffer, pattern, transfer: None });
         }
-        let receive = state.receives.insert(Receive { buffer, pattern, transfer: None });
-        state.matcher.add_receive(pattern, receive.slot());
-        if !state.peers.failures.is_empty() {
-            state.fail_if_source_failed(receive);
+        ReceiveId(self.state.post(pattern, buffer).bits())
+    }
+
+    #[inline(never)]
+    fn receive_among_messages(&mut self, Receive { buffer, pattern, .. }: Receive<B>) -> ReceiveId {
+        if let Some(message) = self.state.matcher.take_message(pattern) {
+            return self.deliver(message, pattern, buffer);
+        }
+        let receive = self.state.post(pattern, buffer);
+        if !self.state.peers.failures.is_empty() {
+            self.state.fail_if_source_failed(receive);
         }
         ReceiveId(receive.bits())
     }
@@ -101,52 +107,86 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let message = Handle::from_bits(message.0).filter(|&message| self.state.messages.get_mut(message).is_some());
         let (message, claimed) = self.state.messages.at(message.expect("a claimed message is received once").slot());
         let Envelope { context, source, tag } = claimed.announcement.envelope;
-        self.deliver(message.slot(), Receive { buffer, pattern: Pattern { context, source, tag }, transfer: None })
+        self.deliver(message.slot(), Pattern { context, source, tag }, buffer)
     }
 
     /// Gives a receive the message that was waiting for it.
+    #[inline(always)]
+    fn deliver(&mut self, slot: u32, pattern: Pattern, mut buffer: B) -> ReceiveId {
+        let mut unannounced = None;
+        let whole = self.state.drop_message_if(
+            slot,
+            #[inline(always)]
+            |message| {
+                // An offer names its send too.
+                let whole = message.announcement.send.is_none() && message.bytes.len() == message.announcement.len;
+                if whole {
+                    unpack_clipped(&mut buffer, 0, &message.bytes);
+                    unannounced = Some(message.status()).filter(|&status| !buffer.received(status));
+                }
+                whole
+            },
+        );
+        if !whole {
+            return self.deliver_in_part(slot, Receive { buffer, pattern, transfer: None });
+        }
+        if let Some(status) = unannounced {
+            self.state.complete(buffer, Outcome::Received(status));
+        }
+        // The room that this made may have let senders resume.
+        if self.state.peers.any_backlog() {
+            self.work();
+        }
+        ReceiveId(0)
+    }
+
     #[inline(never)]
-    fn deliver(&mut self, slot: u32, mut receive: Receive<B>) -> ReceiveId {
+    fn deliver_in_part(&mut self, slot: u32, receive: Receive<B>) -> ReceiveId {
         let state = &mut self.state;
         let (handle, message) = state.messages.at(slot);
         let Message { peer, announcement, offered, .. } = *message;
-        let mut id = ReceiveId(0);
-        if !offered && announcement.send.is_none() && message.bytes.len() == announcement.len {
-            unpack_clipped(&mut receive.buffer, 0, &message.bytes);
-            state.complete_whole(receive.buffer, Status::of(announcement.envelope, announcement.len));
-        } else {
-            let bytes = std::mem::take(&mut message.bytes);
-            if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
-                state.peers[peer].arriving = None;
-            }
-            let receive = state.receives.insert(receive);
-            state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
-            id = ReceiveId(receive.bits());
+        let bytes = std::mem::take(&mut message.bytes);
+        if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
+            state.peers[peer].arriving = None;
         }
+        let receive = state.receives.insert(receive);
+        state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
         state.drop_message(slot);
         if !self.state.chores.is_empty() || self.state.peers.any_backlog() {
             self.work();
         }
-        id
+        ReceiveId(receive.bits())
     }
 }
 
 impl<B: Buffer> State<B> {
-    /// Ends a receive that got its message in one piece.
     #[inline(always)]
-    pub(crate) fn finish_whole(&mut self, slot: u32, status: Status) {
-        let Receive { buffer, transfer, .. } = self.receives.take(slot);
-        debug_assert!(transfer.is_none());
-        // There is nothing to free, and saying so spares the short path its drop code.
-        std::mem::forget(transfer);
-        self.complete_whole(buffer, status);
+    fn post(&mut self, pattern: Pattern, buffer: B) -> Handle {
+        let receive = self.receives.insert(Receive { buffer, pattern, transfer: None });
+        self.matcher.add_receive(pattern, receive.slot());
+        receive
     }
 
+    /// Ends a receive with a message that has come in one piece.
     #[inline(always)]
-    fn complete_whole(&mut self, mut buffer: B, status: Status) {
-        if !buffer.received(status) {
-            self.complete(buffer, Outcome::Received(status));
+    pub(crate) fn finish_whole(&mut self, slot: u32, source: u32, tag: i32, payload: &[u8]) {
+        let announced = self.receives.drop_if(
+            slot,
+            #[inline(always)]
+            |Receive { buffer, .. }| {
+                unpack_clipped(buffer, 0, payload);
+                buffer.received(Status { source, tag, len: payload.len() })
+            },
+        );
+        if !announced {
+            self.queue_whole(slot, source, tag, payload.len());
         }
+    }
+
+    #[inline(never)]
+    fn queue_whole(&mut self, slot: u32, source: u32, tag: i32, len: usize) {
+        let buffer = self.receives.take(slot).buffer;
+        self.complete(buffer, Outcome::Received(Status { source, tag, len }));
     }
 
     /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.
@@ -205,9 +245,15 @@ impl<B: Buffer> State<B> {
 
     pub(crate) fn close_context(&mut self, context: u32) {
         for slot in self.matcher.close(context) {
-            let Message { peer, announcement, .. } = *self.messages.at(slot).1;
-            self.orphans.extend(announcement.send.map(|send| (peer, send)));
-            self.drop_message(slot);
+            self.orphan(slot);
         }
+    }
+
+    /// Drops a message of a closed context.
+    #[cold]
+    pub(crate) fn orphan(&mut self, slot: u32) {
+        let Message { peer, announcement, .. } = *self.messages.at(slot).1;
+        self.orphans.extend(announcement.send.map(|send| (peer, send)));
+        self.drop_message(slot);
     }
 }

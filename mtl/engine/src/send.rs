@@ -16,7 +16,7 @@ const ALLOWANCE: u32 = 256 << 10;
 const MESSAGE_COST: usize = 256;
 
 /// Payloads up to this long are copied in line, and the others' code stays out of their way.
-const TINY: usize = 32;
+const TINY: usize = 36;
 
 /// Below this, streaming stores would not repay their wait, so the transport is not asked.
 const NEVER_STREAMED: usize = 512;
@@ -56,13 +56,35 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Sends a short message in standard mode if it can go at once. If not, nothing has happened.
     #[inline(always)]
     pub fn try_send(&mut self, to: PeerId, envelope: Envelope, payload: &[u8]) -> bool {
-        let header = ShortHeader::words(envelope);
+        let (first, second) = ShortHeader::words(envelope);
+        let len = payload.len();
+        let in_line = len <= TINY
+            && self.send_if_allowed(
+                to,
+                len,
+                #[inline(always)]
+                |transport| {
+                    let fill = short_frame(
+                        (first, second),
+                        len,
+                        #[inline(always)]
+                        |body| buffer::copy_short(payload, body),
+                    );
+                    transport.send_in_line(to, size_of::<ShortHeader>() + len, fill)
+                },
+            );
+        in_line || self.try_send_by_call(to, first, second, payload)
+    }
+
+    /// Takes the header in pieces, which then stay in registers on the short path.
+    #[inline(never)]
+    fn try_send_by_call(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
         if payload.len() > TINY {
-            return self.try_send_medium(to, header, payload);
+            return self.try_send_medium(to, (first, second), payload);
         }
         self.try_send_with(
             to,
-            header,
+            (first, second),
             payload.len(),
             #[inline(always)]
             |body| buffer::copy_short(payload, body),
@@ -77,29 +99,24 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(always)]
     fn try_send_with(&mut self, to: PeerId, header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let peer = &mut self.state.peers[to];
-        if len > peer.short_limit as usize {
-            return false;
-        }
-        let Some(allowance) = peer.allowance.checked_sub((len + MESSAGE_COST) as u32) else { return false };
-        peer.allowance = allowance;
-        let row = peer.stats_row;
-        let sent = self.transport.send_with(
+        self.send_if_allowed(
             to,
-            size_of::<ShortHeader>() + len,
+            len,
             #[inline(always)]
-            move |frame| {
-                let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
-                fill(body);
-                front[..4].copy_from_slice(&header.0.to_le_bytes());
-                front[4..].copy_from_slice(&header.1.to_le_bytes());
-                size_of::<ShortHeader>() + len
-            },
-        );
-        if sent.is_ok() {
-            self.state.stats.count(row, Protocol::Eager, len);
+            |transport| transport.send_with(to, size_of::<ShortHeader>() + len, short_frame(header, len, fill)).is_ok(),
+        )
+    }
+
+    #[inline(always)]
+    fn send_if_allowed(&mut self, to: PeerId, len: usize, put: impl FnOnce(&mut T) -> bool) -> bool {
+        let Some(peer) = self.state.peers.get_mut(to) else { return false };
+        let cost = (len + MESSAGE_COST) as u32;
+        let sent = len <= usize::from(peer.short_limit) && cost <= peer.allowance && put(&mut self.transport);
+        if sent {
+            peer.allowance -= cost;
+            self.state.stats.count(peer.stats_row, Protocol::Eager, len);
         }
-        sent.is_ok()
+        sent
     }
 
     /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
@@ -164,6 +181,19 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             peer.short_limit =
                 if peer.holds_us { ALWAYS_EAGER } else { short_limit(route) }.try_into().unwrap_or(u16::MAX);
         }
+    }
+}
+
+/// Puts a `Short` header before the `len` bytes that `fill` writes.
+#[inline(always)]
+fn short_frame(header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> impl FnOnce(&mut [u8]) -> usize {
+    #[inline(always)]
+    move |frame| {
+        let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
+        fill(body);
+        front[..4].copy_from_slice(&header.0.to_le_bytes());
+        front[4..].copy_from_slice(&header.1.to_le_bytes());
+        size_of::<ShortHeader>() + len
     }
 }
 

@@ -64,6 +64,11 @@ impl<T> Default for Slab<T> {
 impl<T> Slab<T> {
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
+        self.insert_and_lend(value).0
+    }
+
+    #[inline(always)]
+    pub fn insert_and_lend(&mut self, value: T) -> (Handle, &mut T) {
         if self.free == NO_SLOT {
             self.grow();
         }
@@ -71,10 +76,11 @@ impl<T> Slab<T> {
         let entry = &mut self.entries[slot as usize];
         self.generation = self.generation.wrapping_add(2);
         self.free = std::mem::replace(&mut entry.mark, self.generation);
-        // A free entry holds `None`, and saying so spares the short path its drop code.
-        std::mem::forget(entry.value.replace(value));
         self.len += 1;
-        Handle::new(slot, self.generation)
+        let handle = Handle::new(slot, self.generation);
+        // A free entry holds `None`, and saying so spares the short path its drop code.
+        std::mem::forget(entry.value.take());
+        (handle, entry.value.insert(value))
     }
 
     #[cold]
@@ -111,6 +117,19 @@ impl<T> Slab<T> {
         entry.mark = std::mem::replace(&mut self.free, slot);
         self.len -= 1;
         value
+    }
+
+    /// Lends the tenant of a slot known to have one, and drops it if `spent` says so.
+    #[inline(always)]
+    pub fn drop_if(&mut self, slot: u32, spent: impl FnOnce(&mut T) -> bool) -> bool {
+        let entry = &mut self.entries[slot as usize];
+        let spent = spent(entry.value.as_mut().expect("an occupied slot"));
+        if spent {
+            entry.value = None;
+            entry.mark = std::mem::replace(&mut self.free, slot);
+            self.len -= 1;
+        }
+        spent
     }
 
     /// Gives back what a flood made it take.

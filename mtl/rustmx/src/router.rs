@@ -191,6 +191,15 @@ impl Transport for Router {
         }
     }
 
+    #[inline(always)]
+    fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
+        // shm has a link only to the peers whose lane it is.
+        match &mut self.shm {
+            Some(shm) => shm.send_in_line(to, len, fill),
+            None => false,
+        }
+    }
+
     #[inline]
     fn stores(&mut self, to: PeerId) -> Stores {
         self.shm.as_mut().map_or(Stores::Cached, |shm| shm.stores(to))
@@ -198,9 +207,18 @@ impl Transport for Router {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        self.loopback.as_mut().map_or(0, |loopback| loopback.poll(sink))
-            + self.rails.as_mut().map_or(0, |rails| rails.poll(sink))
-            + self.shm.as_mut().map_or(0, |shm| shm.poll(sink))
+        let mut events = 0;
+        if let Some(loopback) = &mut self.loopback {
+            events += loopback.poll(sink);
+        }
+        if let Ok(rails) = &mut self.rails {
+            events += rails.poll(sink);
+        }
+        // Last, so that little stands between its frame and the caller.
+        if let Some(shm) = &mut self.shm {
+            events += shm.poll(sink);
+        }
+        events
     }
 
     #[allow(unsafe_code)]

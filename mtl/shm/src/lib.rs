@@ -215,6 +215,14 @@ impl Transport for Shm {
         }
     }
 
+    #[inline(always)]
+    fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
+        match self.links.get_mut(to).and_then(|link| link.ring()) {
+            Some(ring) if len <= ring::INLINE => ring.push(len, fill).is_ok(),
+            _ => false,
+        }
+    }
+
     #[inline]
     fn stores(&mut self, to: PeerId) -> Stores {
         self.links.get_mut(to).map_or(Stores::Cached, |link| link.stores())

@@ -97,6 +97,25 @@ impl Tenant {
     #[inline(never)]
     fn drain(&mut self, sink: &mut impl Sink) -> usize {
         let peer = self.peer;
+        let mut frames = 0;
+        while let Some(appetite) = self.consumer.pop_inline(
+            #[inline(always)]
+            |frame| sink.frame(peer, frame),
+        ) {
+            frames += 1;
+            if appetite == Appetite::Sated || frames == BATCH {
+                break;
+            }
+            if frames > 1 {
+                self.consumer.prefetch();
+            }
+        }
+        if frames == 0 { self.drain_long(sink) } else { frames }
+    }
+
+    #[inline(never)]
+    fn drain_long(&mut self, sink: &mut impl Sink) -> usize {
+        let peer = self.peer;
         let mut batch = Batch::default();
         while self.consumer.pop(|frame| batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes))).is_some()
             && batch.is_open()

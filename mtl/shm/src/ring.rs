@@ -94,6 +94,7 @@ pub struct Full;
 #[derive(Clone, Copy)]
 struct Place {
     slot: u32,
+    inline: bool,
     data_start: u32,
     end: Position,
 }
@@ -115,19 +116,25 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     fn place(&self, head: Position, len: usize) -> Place {
         let slot = head.slot.wrapping_add(1);
         if len <= INLINE {
-            return Place { slot: head.slot, data_start: head.data, end: Position { slot, ..head } };
+            return Place { slot: head.slot, inline: true, data_start: head.data, end: Position { slot, ..head } };
         }
         assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the route's limit");
         let room = (len as u32).next_multiple_of(LINE);
         let to_wrap = self.data.len() - self.offset(head.data) as u32;
         let data = head.data.wrapping_add(room + if room > to_wrap { to_wrap } else { 0 });
         // A frame ends on a line, so that the usual payload, a multiple of 64 behind a header, is whole lines.
-        Place { slot: head.slot, data_start: data.wrapping_sub(len as u32), end: Position { slot, data } }
+        Place {
+            slot: head.slot,
+            inline: false,
+            data_start: data.wrapping_sub(len as u32),
+            end: Position { slot, data },
+        }
     }
 
     #[inline(always)]
-    fn fits(&self, end: Position, credit: Position) -> bool {
-        end.slot.wrapping_sub(credit.slot) <= SLOTS as u32 && end.data.wrapping_sub(credit.data) <= self.data.len()
+    fn fits(&self, place: Place, credit: Position) -> bool {
+        place.slot.wrapping_sub(credit.slot) < SLOTS as u32
+            && (place.inline || place.end.data.wrapping_sub(credit.data) <= self.data.len())
     }
 
     #[inline]
@@ -173,7 +180,7 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
         let mut head = self.head.reserved.0.load(Relaxed);
         let place = loop {
             let place = self.place(Position::from_bits(head), len);
-            if !self.fits(place.end, self.credit()) {
+            if !self.fits(place, self.credit()) {
                 // A stale head may lie behind the credit, which looks like no room.
                 let fresh = self.head.reserved.0.load(Relaxed);
                 if std::mem::replace(&mut head, fresh) == fresh {
@@ -224,9 +231,9 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
     #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
         let place = self.ring.place(self.head, len);
-        if !self.ring.fits(place.end, self.credit) {
+        if !self.ring.fits(place, self.credit) {
             self.refresh_credit();
-            if !self.ring.fits(place.end, self.credit) {
+            if !self.ring.fits(place, self.credit) {
                 return Err(Full);
             }
         }
@@ -295,6 +302,22 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
     #[inline(always)]
     pub fn prefetch(&self) {
         prefetch_to_read(self.ring.slot(self.tail.slot.wrapping_add(READ_AHEAD)));
+    }
+
+    /// Like `pop`, but only for a frame that lies in its slot.
+    #[inline(always)]
+    pub fn pop_inline<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        let slot = self.slot;
+        let stamp = slot.stamp.load(Acquire); // Pairs with `Ring::publish`.
+        let len = (stamp >> 32) as usize;
+        if stamp as u32 != self.tail.slot.wrapping_add(1) || len > INLINE {
+            return None;
+        }
+        self.expected = 0;
+        // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
+        let result = unsafe { slot.body.area().read(0..len, reader) };
+        self.advance();
+        Some(result)
     }
 
     #[inline(always)]

@@ -17,81 +17,106 @@ impl Default for List {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Link {
+pub struct Node<T> {
+    pub item: T,
     pub previous: u32,
     pub next: u32,
 }
 
-/// The neighbours of each slot, shared by any number of lists.
-#[derive(Default)]
-pub struct Links(Vec<Link>);
+/// An item for each slot, and its neighbours. Any number of lists share them.
+pub struct Nodes<T>(Vec<Node<T>>);
 
-impl Links {
-    #[inline(always)]
-    pub fn of(&self, slot: u32) -> Link {
-        self.0[slot as usize]
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, list: &mut List, slot: u32) {
-        *grown(&mut self.0, slot) = Link { previous: list.last, next: NONE };
-        *self.0.get_mut(list.last as usize).map_or(&mut list.first, |last| &mut last.next) = slot;
-        list.last = slot;
-    }
-
-    #[inline(always)]
-    pub fn remove(&mut self, list: &mut List, slot: u32) {
-        let Link { previous, next } = self.of(slot);
-        *self.0.get_mut(previous as usize).map_or(&mut list.first, |link| &mut link.next) = next;
-        *self.0.get_mut(next as usize).map_or(&mut list.last, |link| &mut link.previous) = previous;
+impl<T> Default for Nodes<T> {
+    fn default() -> Self {
+        Self(Vec::new())
     }
 }
 
-/// The slot's place in a table, which grows to have it.
-#[inline(always)]
-pub fn grown<T: Clone + Default>(table: &mut Vec<T>, slot: u32) -> &mut T {
+impl<T: Copy + Default> Nodes<T> {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// `None` at the end of a list.
+    #[inline(always)]
+    pub fn get(&self, slot: u32) -> Option<&Node<T>> {
+        self.0.get(slot as usize)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, slot: u32) -> Option<&mut Node<T>> {
+        self.0.get_mut(slot as usize)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, list: &mut List, slot: u32, item: T) {
+        if self.len() <= slot as usize {
+            self.grow(slot);
+        }
+        let previous = std::mem::replace(&mut list.last, slot);
+        self.0[slot as usize] = Node { item, previous, next: NONE };
+        match self.get_mut(previous) {
+            Some(last) => last.next = slot,
+            None => list.first = slot,
+        }
+    }
+
     #[cold]
-    fn grow<T: Clone + Default>(table: &mut Vec<T>, slot: u32) {
-        table.resize(slot as usize + 1, T::default());
+    fn grow(&mut self, slot: u32) {
+        self.0.resize(slot as usize + 1, Node::default());
     }
 
-    if table.len() <= slot as usize {
-        grow(table, slot);
+    /// Takes out the slot that lies between these two.
+    #[inline(always)]
+    pub fn bridge(&mut self, list: &mut List, previous: u32, next: u32) {
+        match self.get_mut(previous) {
+            Some(node) => node.next = next,
+            None => list.first = next,
+        }
+        match self.get_mut(next) {
+            Some(node) => node.previous = previous,
+            None => list.last = previous,
+        }
     }
-    &mut table[slot as usize]
 }
 
-/// Slots by pattern, oldest first. It is a hash table whose buckets are lists through the slots themselves, so that
-/// nothing is probed, allocated or left behind for an entry.
-pub struct Chains {
-    /// A power of two, and at least as many as the entries.
+#[derive(Clone, Copy, Default)]
+struct Entry<T> {
+    pattern: Pattern,
+    hash: u32,
+    value: T,
+}
+
+/// Slots by pattern, oldest first, each with a value. It is a hash table whose buckets are lists through the slots
+/// themselves, so that nothing is probed, allocated or left behind for an entry.
+pub struct Chains<T> {
+    /// A power of two, and at least twice as many as the entries.
     buckets: Vec<List>,
-    links: Links,
-    patterns: Vec<Pattern>,
+    nodes: Nodes<Entry<T>>,
     len: usize,
 }
 
-impl Default for Chains {
+impl<T> Default for Chains<T> {
     fn default() -> Self {
-        Self { buckets: vec![List::default(); 16], links: Links::default(), patterns: Vec::new(), len: 0 }
+        Self { buckets: vec![List::default(); 32], nodes: Nodes::default(), len: 0 }
     }
 }
 
-impl Chains {
+impl<T: Copy + Default> Chains<T> {
     #[inline(always)]
-    fn bucket(&self, pattern: Pattern) -> usize {
-        pattern.spread() & (self.buckets.len() - 1)
+    fn bucket(&self, hash: u32) -> usize {
+        hash as usize & (self.buckets.len() - 1)
     }
 
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, slot: u32) {
-        if self.len == self.buckets.len() {
+    pub fn push(&mut self, pattern: Pattern, slot: u32, value: T) {
+        if 2 * self.len == self.buckets.len() {
             self.grow();
         }
         self.len += 1;
-        *grown(&mut self.patterns, slot) = pattern;
-        let bucket = self.bucket(pattern);
-        self.links.push(&mut self.buckets[bucket], slot);
+        let hash = pattern.spread();
+        let bucket = self.bucket(hash);
+        self.nodes.push(&mut self.buckets[bucket], slot, Entry { pattern, hash, value });
     }
 
     #[cold]
@@ -99,27 +124,31 @@ impl Chains {
         let wider = vec![List::default(); 4 * self.buckets.len()];
         for list in std::mem::replace(&mut self.buckets, wider) {
             let mut slot = list.first;
-            while slot != NONE {
-                let (next, bucket) = (self.links.of(slot).next, self.bucket(self.patterns[slot as usize]));
-                self.links.push(&mut self.buckets[bucket], slot);
+            while let Some(&Node { item, next, .. }) = self.nodes.get(slot) {
+                let bucket = self.bucket(item.hash);
+                self.nodes.push(&mut self.buckets[bucket], slot, item);
                 slot = next;
             }
         }
     }
 
     #[inline(always)]
-    pub fn first(&self, pattern: Pattern) -> Option<u32> {
-        let mut slot = self.buckets[self.bucket(pattern)].first;
-        while *self.patterns.get(slot as usize)? != pattern {
-            slot = self.links.of(slot).next;
+    pub fn first(&self, pattern: Pattern) -> Option<(u32, T)> {
+        let mut slot = self.buckets[self.bucket(pattern.spread())].first;
+        loop {
+            let node = self.nodes.get(slot)?;
+            if node.item.pattern == pattern {
+                return Some((slot, node.item.value));
+            }
+            slot = node.next;
         }
-        Some(slot)
     }
 
     #[inline(always)]
     pub fn remove(&mut self, slot: u32) {
         self.len -= 1;
-        let bucket = self.bucket(self.patterns[slot as usize]);
-        self.links.remove(&mut self.buckets[bucket], slot);
+        let &Node { item, previous, next } = self.nodes.get(slot).expect("an indexed slot");
+        let bucket = self.bucket(item.hash);
+        self.nodes.bridge(&mut self.buckets[bucket], previous, next);
     }
 }

@@ -71,26 +71,22 @@ impl Matcher {
         waiting
     }
 
-    #[inline]
-    pub fn is_closed(&mut self, context: u32) -> bool {
-        self.contexts.get(context).closed
-    }
-
     /// Queues a receive that no waiting message matches.
     #[inline(always)]
     pub fn add_receive(&mut self, pattern: Pattern, receive: u32) {
-        self.contexts.get(pattern.context).posted.push(pattern, receive);
+        self.contexts.get(pattern.context).posted.push(&mut self.posted, pattern, receive);
     }
 
     /// Removes the oldest message that matches.
     #[inline(always)]
     pub fn take_message(&mut self, pattern: Pattern) -> Option<u32> {
-        let queue = &mut self.contexts.existing(pattern.context)?.unexpected;
-        if queue.is_empty() {
-            None
-        } else {
-            queue.take(&mut self.unexpected, pattern.context, pattern.source, pattern.tag)
-        }
+        self.contexts.existing(pattern.context)?.unexpected.take(&mut self.unexpected, pattern)
+    }
+
+    /// Whether any message waits in the context.
+    #[inline(always)]
+    pub fn has_messages(&mut self, context: u32) -> bool {
+        !self.contexts.get(context).unexpected.is_empty()
     }
 
     /// Removes the oldest receive that matches.
@@ -103,10 +99,14 @@ impl Matcher {
         self.contexts.get(pattern.context).posted.remove(&mut self.posted, pattern, receive);
     }
 
-    /// Queues a message that no waiting receive matches.
+    /// Queues a message that no waiting receive matches, unless its context is closed.
     #[inline(always)]
-    pub fn add_message(&mut self, envelope: Envelope, message: u32) {
-        self.contexts.get(envelope.context).unexpected.push(&mut self.unexpected, envelope, message);
+    pub fn add_message(&mut self, envelope: Envelope, message: u32) -> bool {
+        let context = self.contexts.get(envelope.context);
+        if !context.closed {
+            context.unexpected.push(&mut self.unexpected, envelope, message);
+        }
+        !context.closed
     }
 
     /// The oldest message that matches.

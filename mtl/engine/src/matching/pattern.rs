@@ -3,7 +3,7 @@
 /// The wire gives a context 24 bits.
 pub const MAX_CONTEXT: u32 = (1 << 24) - 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
     /// The communicator.
     pub context: u32,
@@ -39,12 +39,12 @@ impl Pattern {
 
     /// A hash. Tags that differ only in their last four bits, as a program's usually do, get neighbouring buckets.
     #[inline(always)]
-    pub(super) fn spread(self) -> usize {
+    pub(super) fn spread(self) -> u32 {
         const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
         let key = (u64::from(self.source) << 32 | u64::from(self.tag as u32 >> 4))
             ^ u64::from(self.context).wrapping_mul(GOLDEN);
         let product = u128::from(key) * u128::from(GOLDEN);
-        (((product >> 64) ^ (product >> 24)) as usize).wrapping_add(self.tag as usize & 15)
+        (((product >> 64) ^ (product >> 24)) as u32).wrapping_add(self.tag as u32 & 15)
     }
 
     #[inline]

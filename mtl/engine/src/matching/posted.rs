@@ -1,42 +1,41 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
-use super::chains::{Chains, grown};
-use super::pattern::KINDS;
+use super::chains::{Chains, List, NONE, Node, Nodes};
+use super::pattern::{KINDS, Kind};
 use super::{Envelope, Pattern, SHALLOW};
 
 /// One context's receives. The indexed ones are all older than the recent ones.
 #[derive(Default)]
 pub struct PostedQueue {
-    recent: VecDeque<(Pattern, u32)>,
+    recent: List,
     indexed: [u32; KINDS],
 }
 
-/// The indexed receives of every context, each under its own pattern.
+/// The receives of every context.
 #[derive(Default)]
 pub struct PostedIndex {
-    chains: Chains,
-    /// By slot: decides between receives of different kinds that match one message.
-    sequence: Vec<u64>,
+    recent: Nodes<Pattern>,
+    /// Their sequence numbers decide between receives of different kinds that match one message.
+    chains: Chains<u64>,
     next_sequence: u64,
 }
 
 impl PostedQueue {
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, receive: u32) {
-        self.recent.push_back((pattern, receive));
+    pub fn push(&mut self, index: &mut PostedIndex, pattern: Pattern, receive: u32) {
+        index.recent.push(&mut self.recent, receive, pattern);
     }
 
     #[inline(always)]
     pub fn take(&mut self, index: &mut PostedIndex, envelope: Envelope) -> Option<u32> {
         if self.indexed == [0; KINDS] {
-            let &(pattern, receive) = self.recent.front()?;
+            let receive = self.recent.first;
+            let &Node { item: pattern, next, .. } = index.recent.get(receive)?;
             if pattern.matches(envelope) {
-                self.recent.pop_front();
+                index.recent.bridge(&mut self.recent, NONE, next);
                 return Some(receive);
             }
-            if self.recent.len() == 1 {
+            if next == NONE {
                 return None;
             }
         }
@@ -47,60 +46,72 @@ impl PostedQueue {
     #[inline(never)]
     fn search(&mut self, index: &mut PostedIndex, context: u32, source: u32, tag: i32) -> Option<u32> {
         let envelope = Envelope { context, source, tag };
-        if self.indexed != [0; KINDS]
-            && let Some(receive) = self.take_indexed(index, envelope)
-        {
-            return Some(receive);
+        loop {
+            if self.indexed != [0; KINDS]
+                && let Some(receive) = self.take_indexed(index, envelope)
+            {
+                return Some(receive);
+            }
+            let mut receive = self.recent.first;
+            for _ in 0..SHALLOW {
+                let &Node { item: pattern, previous, next } = index.recent.get(receive)?;
+                if pattern.matches(envelope) {
+                    index.recent.bridge(&mut self.recent, previous, next);
+                    return Some(receive);
+                }
+                receive = next;
+            }
+            index.recent.get(receive)?;
+            self.index_recent(index);
         }
-        if let Some(place) = self.recent.iter().take(SHALLOW).position(|(pattern, _)| pattern.matches(envelope)) {
-            return self.recent.remove(place).map(|(_, receive)| receive);
-        }
-        if self.recent.len() <= SHALLOW {
-            return None;
-        }
-        self.index_recent(index);
-        self.take_indexed(index, envelope)
     }
 
     #[inline(always)]
     fn take_indexed(&mut self, index: &mut PostedIndex, envelope: Envelope) -> Option<u32> {
-        let mut oldest: Option<(Pattern, u32)> = None;
+        let mut oldest: Option<(Kind, u32, u64)> = None;
         for kind in 0..KINDS {
             if self.indexed[kind] > 0
                 && let Some(pattern) = envelope.pattern(kind)
-                && let Some(receive) = index.chains.first(pattern)
-                && oldest.is_none_or(|(_, other)| index.sequence[receive as usize] < index.sequence[other as usize])
+                && let Some((receive, sequence)) = index.chains.first(pattern)
+                && oldest.is_none_or(|(_, _, other)| sequence < other)
             {
-                oldest = Some((pattern, receive));
+                oldest = Some((kind, receive, sequence));
             }
         }
-        let (pattern, receive) = oldest?;
-        self.unindex(index, pattern, receive);
+        let (kind, receive, _) = oldest?;
+        self.unindex(index, kind, receive);
         Some(receive)
     }
 
     pub fn remove(&mut self, index: &mut PostedIndex, pattern: Pattern, receive: u32) {
-        if self.recent.len() > SHALLOW {
+        let mut recent = self.recent.first;
+        for _ in 0..SHALLOW {
+            let Some(&Node { previous, next, .. }) = index.recent.get(recent) else { break };
+            if recent == receive {
+                return index.recent.bridge(&mut self.recent, previous, next);
+            }
+            recent = next;
+        }
+        if recent != NONE {
             self.index_recent(index);
         }
-        match self.recent.iter().position(|&(_, other)| other == receive) {
-            Some(place) => drop(self.recent.remove(place)),
-            None => self.unindex(index, pattern, receive),
-        }
+        self.unindex(index, pattern.kind(), receive);
     }
 
+    #[inline(never)]
     fn index_recent(&mut self, index: &mut PostedIndex) {
-        for (pattern, receive) in self.recent.drain(..) {
-            index.chains.push(pattern, receive);
-            *grown(&mut index.sequence, receive) = index.next_sequence;
+        let mut receive = std::mem::take(&mut self.recent).first;
+        while let Some(&Node { item: pattern, next, .. }) = index.recent.get(receive) {
+            index.chains.push(pattern, receive, index.next_sequence);
             index.next_sequence += 1;
             self.indexed[pattern.kind()] += 1;
+            receive = next;
         }
     }
 
     #[inline(always)]
-    fn unindex(&mut self, index: &mut PostedIndex, pattern: Pattern, receive: u32) {
+    fn unindex(&mut self, index: &mut PostedIndex, kind: Kind, receive: u32) {
         index.chains.remove(receive);
-        self.indexed[pattern.kind()] -= 1;
+        self.indexed[kind] -= 1;
     }
 }

@@ -1,6 +1,6 @@
 //! Messages that wait for a receive.
 
-use super::chains::{Chains, Links, List, NONE, grown};
+use super::chains::{Chains, List, NONE, Node, Nodes};
 use super::pattern::{KINDS, Kind};
 use super::{Envelope, Pattern, SHALLOW};
 use crate::slab::KEPT_ENTRIES;
@@ -21,48 +21,35 @@ impl Default for UnexpectedQueue {
 /// The messages of every context. A kind's index is built only when a receive of that kind needs it.
 #[derive(Default)]
 pub struct UnexpectedIndex {
-    nodes: Vec<Node>,
-    arrivals: Links,
-    chains: [Chains; KINDS],
+    arrivals: Nodes<Arrival>,
+    chains: [Chains<()>; KINDS],
 }
 
-#[derive(Clone, Copy)]
-struct Node {
+#[derive(Clone, Copy, Default)]
+struct Arrival {
     envelope: Envelope,
     /// A bit for each kind whose index has passed this message.
     indexed: u8,
 }
 
-impl Default for Node {
-    fn default() -> Self {
-        Self { envelope: Envelope { context: 0, source: 0, tag: 0 }, indexed: 0 }
-    }
-}
-
 impl UnexpectedIndex {
     #[inline(always)]
     pub fn trim(&mut self) {
-        if self.nodes.len() > KEPT_ENTRIES {
+        if self.arrivals.len() > KEPT_ENTRIES {
             *self = Self::default();
         }
-    }
-
-    #[inline(always)]
-    fn matches(&self, message: u32, pattern: Pattern) -> bool {
-        pattern.matches(self.nodes[message as usize].envelope)
     }
 }
 
 impl UnexpectedQueue {
     #[inline(always)]
     pub fn push(&mut self, index: &mut UnexpectedIndex, envelope: Envelope, message: u32) {
-        *grown(&mut index.nodes, message) = Node { envelope, indexed: 0 };
-        index.arrivals.push(&mut self.arrivals, message);
+        index.arrivals.push(&mut self.arrivals, message, Arrival { envelope, indexed: 0 });
     }
 
     pub fn iter<'a>(&self, index: &'a UnexpectedIndex) -> impl Iterator<Item = u32> + use<'a> {
         let present = |message: u32| (message != NONE).then_some(message);
-        std::iter::successors(present(self.arrivals.first), move |&message| present(index.arrivals.of(message).next))
+        std::iter::successors(present(self.arrivals.first), move |&message| present(index.arrivals.get(message)?.next))
     }
 
     #[inline(always)]
@@ -70,71 +57,72 @@ impl UnexpectedQueue {
         self.arrivals.first == NONE
     }
 
-    /// Takes the pattern in pieces, which then stay in registers on the short path.
-    #[inline(never)]
-    pub fn take(&mut self, index: &mut UnexpectedIndex, context: u32, source: u32, tag: i32) -> Option<u32> {
-        let pattern = Pattern { context, source, tag };
+    #[inline(always)]
+    pub fn take(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
         // With a constant kind, each of these copies loses most of its branches.
         let message = match pattern.kind() {
             0 => self.search(index, pattern, 0),
             1 => self.search(index, pattern, 1),
-            kind => self.search(index, pattern, kind),
+            _ => self.find(index, pattern),
         }?;
         self.remove(index, message);
         Some(message)
     }
 
+    #[inline(never)]
     pub fn find(&mut self, index: &mut UnexpectedIndex, pattern: Pattern) -> Option<u32> {
-        if self.is_empty() { None } else { self.search(index, pattern, pattern.kind()) }
+        self.search(index, pattern, pattern.kind())
     }
 
     #[inline(always)]
     fn search(&mut self, index: &mut UnexpectedIndex, pattern: Pattern, kind: Kind) -> Option<u32> {
-        // Once there is an index, only the head is cheaper than asking it.
-        let reach = if self.indexed_to[kind] == NONE { SHALLOW } else { 1 };
-        let mut message = self.arrivals.first;
-        for _ in 0..reach {
-            if index.matches(message, pattern) {
-                return Some(message);
+        // An index that is up to date is cheaper than any look at the list.
+        if self.indexed_to[kind] != self.arrivals.last {
+            let mut message = self.arrivals.first;
+            for _ in 0..if self.indexed_to[kind] == NONE { SHALLOW } else { 1 } {
+                let node = index.arrivals.get(message)?;
+                if pattern.matches(node.item.envelope) {
+                    return Some(message);
+                }
+                message = node.next;
             }
-            message = index.arrivals.of(message).next;
-            if message == NONE {
-                return None;
-            }
+            index.arrivals.get(message)?;
+            self.complete_index(index, kind);
         }
-        self.complete_index(index, kind);
-        index.chains[kind].first(pattern)
+        Some(index.chains[kind].first(pattern)?.0)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn complete_index(&mut self, index: &mut UnexpectedIndex, kind: Kind) {
-        while self.indexed_to[kind] != self.arrivals.last {
-            let message = match self.indexed_to[kind] {
-                NONE => self.arrivals.first,
-                last => index.arrivals.of(last).next,
-            };
-            let node = &mut index.nodes[message as usize];
-            node.indexed |= 1 << kind;
-            if let Some(pattern) = node.envelope.pattern(kind) {
-                index.chains[kind].push(pattern, message);
+        let mut message = index.arrivals.get(self.indexed_to[kind]).map_or(self.arrivals.first, |last| last.next);
+        let chains = &mut index.chains[kind];
+        while let Some(Node { item, next, .. }) = index.arrivals.get_mut(message) {
+            item.indexed |= 1 << kind;
+            if let Some(pattern) = item.envelope.pattern(kind) {
+                chains.push(pattern, message, ());
             }
-            self.indexed_to[kind] = message;
+            message = *next;
         }
+        self.indexed_to[kind] = self.arrivals.last;
     }
 
     #[inline(always)]
     pub fn remove(&mut self, index: &mut UnexpectedIndex, message: u32) {
-        let Node { envelope, mut indexed } = index.nodes[message as usize];
-        while indexed != 0 {
-            let kind = indexed.trailing_zeros() as usize;
-            indexed &= indexed - 1;
-            if envelope.pattern(kind).is_some() {
-                index.chains[kind].remove(message);
-            }
-            if self.indexed_to[kind] == message {
-                self.indexed_to[kind] = index.arrivals.of(message).previous;
+        let &Node { item: Arrival { envelope, indexed }, previous, next } =
+            index.arrivals.get(message).expect("a waiting message");
+        if indexed != 0 {
+            for kind in 0..KINDS {
+                if indexed & 1 << kind == 0 {
+                    continue;
+                }
+                if envelope.pattern(kind).is_some() {
+                    index.chains[kind].remove(message);
+                }
+                if self.indexed_to[kind] == message {
+                    self.indexed_to[kind] = previous;
+                }
             }
         }
-        index.arrivals.remove(&mut self.arrivals, message);
+        index.arrivals.bridge(&mut self.arrivals, previous, next);
     }
 }
