@@ -158,7 +158,7 @@ test_the_hang_report() {
 }
 
 test_the_statistics() {
-    on_card "--fault ud-loss@3" -np 2 "${with_stats[@]}" --mca mtl_rustmx_transports self,ud_mlx5 "$(program ring)"
+    on_card "--fault ud-loss=5%" -np 2 "${with_stats[@]}" --mca mtl_rustmx_transports self,ud_mlx5 "$(program ring)"
     for counter in ud_mlx5_{eager,pipelined}_{messages,bytes} peak_receives peak_sends retransmissions; do
         says "  $counter "
     done
