@@ -1,7 +1,13 @@
+# docs/testing.md describes these.
 .PHONY: bench test-instructions
 
-bench: setup-bench component
+ifdef RACE
+bench: setup-race component
 	benches/mpi/race $(RACE)
+else
+bench: setup-bench component
+	benches/mpi/bench $(BENCH)
+endif
 
 test-instructions: setup-tests component
 	benches/mpi/instructions

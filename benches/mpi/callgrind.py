@@ -16,6 +16,7 @@ VALGRIND = [
     "--smc-check=all",
 ]
 MODEL = "libhca_model_preload"
+EVENT_LOOP = "libevent"
 # The first that matches an object's name owns it. Open MPI 5 has cm inside libmpi.
 OWNERS = {
     "rustmx": r"mca_mtl_rustmx",
@@ -38,8 +39,15 @@ class Count(NamedTuple):
         return sum(self.by_owner.values())
 
 
+def is_artefact(caller: str, callee: str) -> bool:
+    """Whether a call between two objects is the method's own cost, with all that it calls."""
+    if caller.startswith(MODEL):
+        return callee.startswith(("libc.", "ld-"))
+    # Open MPI runs its event loop every 10 ms, which only under valgrind is every few messages.
+    return callee.startswith(EVENT_LOOP) and not caller.startswith(EVENT_LOOP)
+
+
 def read(profile: str, messages: int) -> Count:
-    """Leaves out the model's preloaded library, and what the C library does for it."""
     by_object: Counter[str] = Counter()
     system_calls = allocations = 0
     here = callee = function = ""
@@ -51,21 +59,22 @@ def read(profile: str, messages: int) -> Count:
         elif key == "cob":
             callee = Path(value).name
         elif key == "cfn":
-            function = value
+            function = value.partition("@")[0]
         elif key == "calls":
             calls = int(value.split()[0])
         elif line[:1].isdigit():
-            _, instructions, entries, *_ = map(int, [*line.split(), "0", "0"])
-            if calls is None:
-                if not here.startswith(MODEL):
-                    by_object[here] += instructions
-                    system_calls += entries
-            # The line after a call has all that the callee cost.
-            elif not here.startswith(MODEL):
-                allocations += calls * (function in ALLOCATORS)
-            elif callee.startswith(("libc.", "ld-")):
+            # A line has the cost of the code itself, or after a call, all that the callee cost.
+            _, instructions, kernel_entries, *_ = map(int, [*line.split(), "0", "0"])
+            if calls is None and not here.startswith(MODEL):
+                by_object[here] += instructions
+                system_calls += kernel_entries
+            elif calls is not None and is_artefact(here, callee):
                 by_object[callee] -= instructions
-                system_calls -= entries
+                system_calls -= kernel_entries
+            elif calls is not None and not here.startswith((MODEL, EVENT_LOOP)):
+                allocations += calls * (function in ALLOCATORS)
+                # Reading the clock enters the kernel only under valgrind.
+                system_calls -= kernel_entries * (function == "clock_gettime")
             callee, calls = "", None
     by_owner = dict.fromkeys(OWNERS, 0.0)
     for name, cost in by_object.items():

@@ -120,6 +120,9 @@ static const struct path { const char *name; void (*run)(int); } paths[] = {
     {"idle", idle},
 };
 
+/* Callgrind would keep this system call of its own making, though it comes before the counters are zeroed. */
+static double now(void) { return RUNNING_ON_VALGRIND ? 0 : MPI_Wtime(); }
+
 static void measure(const char *wanted, const struct path *path, int size)
 {
     int rounds = (BATCH + size - 1) / size, batches = RUNNING_ON_VALGRIND ? BATCHES : TIMED_BATCHES;
@@ -129,11 +132,11 @@ static void measure(const char *wanted, const struct path *path, int size)
     /* Untimed, so that queues and free lists reach their size. */
     for (int round = 0; round < rounds; round++) path->run(size);
     for (int batch = 0; batch < batches; batch++) {
-        double start = MPI_Wtime();
+        double start = now();
         CALLGRIND_ZERO_STATS;
         for (int round = 0; round < rounds; round++) path->run(size);
         CALLGRIND_DUMP_STATS_AT(label);
-        double seconds = MPI_Wtime() - start;
+        double seconds = now() - start;
         if (seconds < least) least = seconds;
     }
     printf("%s %.1f 0 0\n", wanted, least * 1e9 / (rounds * size));

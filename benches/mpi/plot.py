@@ -15,6 +15,7 @@ Curves = dict[str, dict[int, sweep.Point]]
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = {
     "rustmx": "#D55E00",
+    "variant": "#E69F00",
     "ob1": "#0072B2",
     "ucx": "#009E73",
     "ob1/5": "#56B4E9",
@@ -53,7 +54,7 @@ def write(rounds: Rounds, folder: Path) -> None:
             width = 2.5 if stack == "rustmx" else 1.2
             axes.plot(list(curve), values, label=stack, color=COLOURS[stack], linewidth=width, marker=".")
         axes.set_xscale("log", base=2)
-        axes.set_xticks(sweep.SIZES[1::2], [sweep.label(size) for size in sweep.SIZES[1::2]])
+        axes.set_xticks(sweep.POWERS[1::2], [sweep.label(size) for size in sweep.POWERS[1::2]])
         hop = median(rounds.hops[distance])
         axes.set(title=f"{title} (cache-line hop {hop:.0f} ns)", xlabel="message size", ylabel=unit, yscale=scale)
         axes.yaxis.set_major_formatter("{x:g}")

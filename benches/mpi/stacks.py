@@ -20,7 +20,8 @@ ENV = {"OMPI_CC": "cc"} | os.environ | AS_ROOT | {"CARGO_TARGET_DIR": str(TARGET
 # The slowest peer needs about 20 seconds for all the workloads.
 JOB_SECONDS = 120
 
-OB1 = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+LOCAL_BTLS = "self,vader"
+OB1 = ["--mca", "pml", "ob1", "--mca", "btl", LOCAL_BTLS]
 # Without a card, Open MPI takes UCX only when told that any transport and device will do.
 ANY_UCX = ["--mca", "pml", "ucx", "--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"]
 UCX = [*ANY_UCX, "-x", "UCX_TLS=sm,self"]
@@ -127,12 +128,17 @@ def isolation() -> list[str]:
 
 
 @cache
+def cores() -> list[int]:
+    """One processor of each core that we may use. Two hardware threads count as one, as they do for mpirun."""
+    by_core: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(by_core.values())
+
+
 def has_two_cores() -> bool:
-    """Two hardware threads of one core count as one, as they do for mpirun."""
-    siblings = (
-        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)
-    )
-    return len({path.read_text() if path.exists() else path for path in siblings}) > 1
+    return len(cores()) > 1
 
 
 def unbound(ranks: int, *, yielding: bool) -> list[str]:

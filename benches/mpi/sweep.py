@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-SIZES = [1 << power for power in range(3, 23)]
+POWERS = [1 << power for power in range(3, 23)]
+# The last sizes of rustmx's protocols on shm: a payload within its slot (36 bytes, but sizes are whole words),
+# one that is never streamed, one piece, one frame, an eager message, and pieces shorter than a frame.
+EDGES = [32, 512, 2 << 10, 16 << 10, 64 << 10, 128 << 10]
+SIZES = sorted({*POWERS, *(size * 3 // 2 for size in POWERS[1:-1]), *(edge + 8 for edge in EDGES)})
 
 
 class Point(NamedTuple):
@@ -27,5 +31,6 @@ def point(size: int, nanoseconds: Mapping[str, float]) -> Point:
 
 
 def label(size: int) -> str:
-    shift, unit = next((shift, unit) for shift, unit in ((20, "MiB"), (10, "KiB"), (0, "B")) if size >> shift)
-    return f"{size >> shift} {unit}"
+    if size % 1024:
+        return f"{size:,} B"
+    return f"{size >> 10:,} KiB" if size % (1 << 20) else f"{size >> 20} MiB"

@@ -27,3 +27,7 @@ def show(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> No
         cells = zip(row, widths, numeric, strict=True)
         print("|", " | ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells), "|")
     print(flush=True)
+
+
+def summary(misses: Sequence[str]) -> str:
+    return f"{len(misses)} short: {', '.join(misses)}" if misses else "every row meets its target"

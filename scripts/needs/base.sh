@@ -38,10 +38,19 @@ lint() {
     need python3-venv has_python ensurepip
 }
 
-bench() {
+race() {
     demo
     need python3-matplotlib has_python matplotlib
-    need valgrind has valgrind
+}
+
+bench() {
+    race
+    ompi5
+    need make has make
+    need python3-venv has_python ensurepip
+    need lammps has lmp
+    need lammps-examples test -e /usr/share/lammps/examples/melt/in.melt
+    need hpcc has hpcc
 }
 
 lab() {

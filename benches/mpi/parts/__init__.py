@@ -1,0 +1,1 @@
+"""The parts of `bench`. Each prints its tables, and returns the targets that it missed."""
