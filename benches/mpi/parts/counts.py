@@ -1,5 +1,7 @@
 """Instructions of the short paths on both Open MPIs, beside UCX, and the card's work for a short RC message."""
 
+from dataclasses import replace
+
 import callgrind
 import short_paths
 import stacks
@@ -22,6 +24,14 @@ def on_open_mpi_5(field: Field) -> Stack:
     return Stack("rustmx/5", [inside, "mpicc"], [inside, "mpirun", *selection, *field.options.rustmx_flags], [])
 
 
+def ucx_stacks(field: Field) -> list[Stack]:
+    # Other components would use the card too.
+    flags = [*stacks.ANY_UCX, "--mca", "btl", "self", "--mca", "osc", "^ucx"]
+    newer = stacks.open_mpi("ucx/5", flags, field.ompi5)
+    finding_the_card = [*newer.compiler, "-rdynamic", str(stacks.HERE / "old_stat.c")]
+    return [stacks.open_mpi("ucx", flags), replace(newer, compiler=finding_the_card)]
+
+
 def count_ucx(stack: Stack, transport: str) -> float:
     # Without the second, this loop drives DC into its path for pending sends, which would flatter us.
     stack = stack.with_flags("-x", f"UCX_TLS={UCX_NAMES[transport]}", "-x", "UCX_DC_MLX5_TX_POLL_ALWAYS=y")
@@ -34,9 +44,7 @@ def run(field: Field) -> list[str]:
         rows = [short_paths.cells(*item) for item in counts.items()]
         title = f"Instructions a message for {name}, by the object that holds them."
         table.show(title, ["Transport", "Path", *callgrind.OWNERS, "Total"], rows)
-    # Other components would use the card too.
-    flags = [*stacks.ANY_UCX, "--mca", "btl", "self", "--mca", "osc", "^ucx"]
-    peers = [stacks.open_mpi("ucx", flags), stacks.open_mpi("ucx/5", flags, field.ompi5)]
+    peers = ucx_stacks(field)
     rows, misses = [], []
     for transport in short_paths.PATHS:
         theirs = [count_ucx(peer, transport) for peer in peers]
