@@ -19,6 +19,7 @@ mod modes;
 mod probe;
 mod progress;
 mod random_types;
+mod requests;
 mod soak;
 mod threads;
 mod truncation;
@@ -103,6 +104,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         probe::CASES,
         progress::CASES,
         random_types::CASES,
+        requests::CASES,
         soak::CASES,
         threads::CASES,
         truncation::CASES,

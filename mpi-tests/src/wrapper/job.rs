@@ -40,6 +40,11 @@ pub fn layer() -> String {
     }
 }
 
+pub fn fortran_handle(comm: &SimpleCommunicator) -> i32 {
+    // SAFETY: a live communicator.
+    unsafe { ffi::RSMPI_Comm_c2f(comm.as_raw()) }
+}
+
 /// Makes errors return, also on the communicators derived later.
 pub fn return_errors() {
     // SAFETY: predefined handles.

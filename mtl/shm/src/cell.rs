@@ -60,21 +60,9 @@ impl Area<'_> {
     }
 }
 
-/// Starts to take a line from whichever core has it, so that a later store need not wait.
-#[inline(always)]
-pub fn prefetch_to_write<T>(line: *const T) {
-    // SAFETY: a prefetch reads and writes nothing, at any address.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
-    }
-}
-
 #[inline(always)]
 pub fn prefetch_to_read<T>(line: *const T) {
-    // SAFETY: as above.
+    // SAFETY: a prefetch reads and writes nothing, at any address.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetcht0 [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));

@@ -106,9 +106,7 @@ impl Tenant {
             if appetite == Appetite::Sated || frames == BATCH {
                 break;
             }
-            if frames > 1 {
-                self.consumer.prefetch();
-            }
+            self.consumer.prefetch(frames);
         }
         if frames == 0 { self.drain_long(sink) } else { frames }
     }
@@ -120,9 +118,7 @@ impl Tenant {
         while self.consumer.pop(|frame| batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes))).is_some()
             && batch.is_open()
         {
-            if batch.frames > 1 {
-                self.consumer.prefetch();
-            }
+            self.consumer.prefetch(batch.frames);
         }
         batch.frames
     }

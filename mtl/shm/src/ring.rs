@@ -7,15 +7,15 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read, prefetch_to_write};
+use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read};
 
 const LINE: u32 = 64;
 /// The longest frame that fits in its slot.
 pub const INLINE: usize = 48;
-/// Slots between the one written and the one fetched for writing: a far line takes as long as this many sends.
-const WRITE_AHEAD: u32 = 8;
-/// The same for a consumer that finds a backlog. It stays short of the slots that the producer has fetched.
-const READ_AHEAD: u32 = 2;
+/// Slots that a producer wins back from the consumer's cache at a time: about as many misses as a core can have under way.
+const RECLAIMED: u32 = 32;
+/// Slots that a consumer with a backlog fetches ahead. Further, it would take those that the producer is about to write.
+const READ_AHEAD: u32 = 4;
 /// Of a long frame, asked for at once, so that its lines travel together while its header is being matched.
 const PREFETCHED_BYTES: usize = 1024;
 /// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
@@ -36,7 +36,7 @@ pub struct Slot {
     /// Low half: its position plus one once published, or its position while claimed.
     /// High half: the length and flags once published, or who claimed it.
     pub stamp: AtomicU64,
-    /// Set only in a shared ring.
+    /// Read only in a shared ring.
     pub sender: AtomicU64,
     pub body: Bytes<INLINE>,
 }
@@ -240,8 +240,20 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
         self.head = place.end;
         // SAFETY: we are the only producer, and the place fits the credit.
         unsafe { self.ring.publish(place, Kind::Frame, len, fill) };
-        prefetch_to_write(self.ring.slot(place.slot.wrapping_add(WRITE_AHEAD)));
+        if place.slot.is_multiple_of(RECLAIMED) {
+            self.reclaim_slots();
+        }
         Ok(())
+    }
+
+    /// A store that must win its line back holds up all stores behind it, so one miss for each frame would set the
+    /// rate. Stores in a row miss together. A prefetch will not do: it leaves alone a line that we still share.
+    #[inline(always)]
+    fn reclaim_slots(&self) {
+        // The consumer is watching the next slot, and would only take it again.
+        for ahead in 1..=RECLAIMED.min(SLOTS as u32) {
+            self.ring.slot(self.head.slot.wrapping_add(ahead)).sender.store(0, Relaxed);
+        }
     }
 }
 
@@ -299,9 +311,15 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
 
+    /// Fetches slots ahead of need, once `taken` frames in a row show that there is a backlog.
     #[inline(always)]
-    pub fn prefetch(&self) {
-        prefetch_to_read(self.ring.slot(self.tail.slot.wrapping_add(READ_AHEAD)));
+    pub fn prefetch(&self, taken: usize) {
+        let fetch = |ahead| prefetch_to_read(self.ring.slot(self.tail.slot.wrapping_add(ahead)));
+        match taken {
+            0 | 1 => {}
+            2 => (1..=READ_AHEAD).for_each(fetch),
+            _ => fetch(READ_AHEAD),
+        }
     }
 
     /// Like `pop`, but only for a frame that lies in its slot.

@@ -20,7 +20,6 @@ mod cell {
     pub struct Area<'a>(&'a [UnsafeCell<[u8; 64]>]);
 
     pub fn prefetch_to_read<T>(_: *const T) {}
-    pub fn prefetch_to_write<T>(_: *const T) {}
 
     // SAFETY: loom checks every access.
     unsafe impl<const N: usize> Sync for Bytes<N> {}
@@ -122,7 +121,8 @@ fn one_producer_reuses_slots_and_data_only_after_their_credit() {
             }
         });
         for (byte, len) in (1..).zip(LENS) {
-            assert_eq!(until(|| consumer.pop(|frame| frame.bytes.to_vec())), vec![byte; len]);
+            let next = || consumer.pop_inline(<[u8]>::to_vec).or_else(|| consumer.pop(|frame| frame.bytes.to_vec()));
+            assert_eq!(until(next), vec![byte; len]);
         }
         sender.join().unwrap();
     });
