@@ -121,6 +121,8 @@ c_structs! {
         max_wr as "attr.max_wr": u32,
         max_sge as "attr.max_sge": u32,
         srq_limit as "attr.srq_limit": u32,
+        // libibverbs reads this padding, and Rust zeroes only fields.
+        _padding: u32,
     }
 
     struct ibv_qp_cap {
