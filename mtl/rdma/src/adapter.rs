@@ -1,6 +1,6 @@
 //! An open port: its address, its routes to peers, and the steps that make a queue pair ready.
 
-use crate::address::{Address, Gid, Network, WIRE_VERSION};
+use crate::address::{Address, Gid, Network, WIRE_VERSION, datagram_key};
 use crate::settings::GidEntry;
 use crate::{During, Error, Kind, Limits, LinkLayer, Port, Settings};
 use if_addrs::IfAddr;
@@ -133,7 +133,7 @@ impl Adapter {
         ibv_qp_attr {
             pkey_index: self.partition_index,
             port_num: self.port,
-            qkey: self.address.datagram_key(),
+            qkey: datagram_key(self.address.token.get()),
             // Never remote write.
             qp_access_flags: IBV_ACCESS_REMOTE_READ,
             ah_attr: self.route_to(peer),

@@ -70,6 +70,11 @@ pub struct Address {
     pub gid: Gid,
 }
 
+/// The key that datagrams to the end with this token must bear. Keys with the top bit set need privileges.
+pub fn datagram_key(token: u64) -> u32 {
+    (token >> 33) as u32
+}
+
 impl Address {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         if let Some(version) = bytes.first().filter(|&&version| version != WIRE_VERSION) {
@@ -98,11 +103,6 @@ impl Address {
 
     fn network(&self) -> Network {
         [Network::InfiniBand, Network::RoceV1, Network::RoceV2][usize::from(self.network)]
-    }
-
-    /// The key that datagrams to this end must bear. Keys with the top bit set need privileges.
-    pub fn datagram_key(&self) -> u32 {
-        (self.token.get() >> 33) as u32
     }
 
     /// The first sequence number that this end's card sends.

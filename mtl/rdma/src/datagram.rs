@@ -1,7 +1,7 @@
 //! Opens a UD queue pair, for the UD service and for making RC connections.
 
 use crate::adapter::Adapter;
-use crate::address::Address;
+use crate::address::{Address, datagram_key};
 use crate::driver::{Driver, REFILL_BATCH, Ringer, SendQueue};
 use crate::{During, Error};
 use rustmx_verbs_sys::abi::IBV_QPT_UD;
@@ -33,8 +33,15 @@ pub fn open<D: Driver>(
     Ok((D::Queue::new(pair, ringer)?, inbox))
 }
 
+/// The key of a path to the queue pair of the end with this token.
+pub fn path_key(token: u64) -> u64 {
+    u64::from(datagram_key(token)) << 32
+}
+
+/// A path that shares its route with no other.
 pub fn path<D: Driver>(adapter: &Adapter, to: &Address) -> Result<D::Path, Error> {
-    D::datagram_path(adapter.handle_for(to)?, to.queue.get(), to.datagram_key())
+    let (route, lid) = D::route(adapter.handle_for(to)?, to)?;
+    Ok(D::path(&route, lid, to.queue.get(), path_key(to.token.get())))
 }
 
 /// What the peer sent, of what the card delivered.

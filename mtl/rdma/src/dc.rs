@@ -6,16 +6,16 @@
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::mlx5::Mlx5;
-use crate::driver::{Driver, INLINE_ADDRESSED, Ringer, SendQueue, Signal};
+use crate::driver::{INLINE_ADDRESSED, Ringer, SendQueue, Signal};
 use crate::reliable::packet::{Header, PacketKind};
-use crate::reliable::{NO_LANE, NOBODY, Path, Queue, Receiving, Reliable, Station, Wiring};
+use crate::reliable::{KEPT_PEERS, Link, NO_LANE, NOBODY, Path, Queue, Receiving, Reliable, Station, Wiring};
+use crate::routes::{Destination, Routes};
 use crate::{During, Error};
 use rustmx_transport::{PeerId, Sink};
 use rustmx_verbs_sys::abi::IBV_QPS_RESET;
 use rustmx_verbs_sys::{CompletionQueue, QueuePair, QueuePairSpec};
 use std::collections::VecDeque;
 use std::sync::Arc;
-use zerocopy::IntoBytes;
 
 /// Enough for a stencil's neighbours to keep one each, and few enough to stay in the card's cache.
 const INITIATORS: usize = 8;
@@ -30,22 +30,18 @@ const COMPLETIONS: u32 = 4096;
 struct Turn {
     posts: u64,
     grace: u8,
+    path: Path<Dc>,
 }
 
 pub struct Dc {
     target: Option<Arc<QueuePair>>,
     numbers: [u32; INITIATORS],
     turns: [Turn; INITIATORS],
+    routes: Routes<Mlx5>,
     waiting: VecDeque<PeerId>,
     /// Where the search for an idle initiator starts, so that the one taken is the one given longest ago.
     next: usize,
     waits: u64,
-}
-
-pub struct DcTarget {
-    path: <Mlx5 as Driver>::Path,
-    /// The peer has been sent our address.
-    greeted: bool,
 }
 
 impl Dc {
@@ -67,7 +63,8 @@ impl Dc {
             station.add_lane(Queue::<Self>::new(pair, Ringer::Foreground)?, NOBODY, false);
         }
         let (turns, waiting) = Default::default();
-        Ok(Reliable::new(Self { target: Some(target), numbers, turns, waiting, next: 0, waits: 0 }, station, inbox))
+        let dc = Self { target: Some(target), numbers, turns, routes: Routes::new(), waiting, next: 0, waits: 0 };
+        Ok(Reliable::new(dc, station, inbox))
     }
 
     fn is_free(&self, station: &Station<Self>, lane: usize) -> bool {
@@ -79,21 +76,20 @@ impl Dc {
     fn serve_waiting(&mut self, station: &mut Station<Self>) {
         while let Some(&peer) = self.waiting.front() {
             let mut lanes = (self.next..self.next + INITIATORS).map(|lane| lane % INITIATORS);
-            let Some(lane) = lanes.find(|&lane| self.is_free(station, lane)) else { return };
+            let Some(lane) = lanes.find(|&lane| self.is_free(station, lane)) else {
+                return (0..INITIATORS).for_each(|lane| station.confirm(self, lane));
+            };
             self.waiting.pop_front();
             self.next = lane + 1;
             let before = std::mem::replace(&mut station.lanes[lane].owner, peer);
             if let Some(link) = station.links.get_mut(before).filter(|link| link.lane == lane as u32) {
                 link.lane = NO_LANE;
             }
-            self.turns[lane] = Turn { posts: 0, grace: GRACE };
             let Some(link) = station.links.get_mut(peer) else { continue };
+            self.turns[lane] = Turn { posts: 0, grace: GRACE, path: self.routes.path(link.target, link.token) };
             (link.lane, link.waiting) = (lane as u32, false);
-            if !std::mem::replace(&mut link.target.greeted, true) {
-                let address = station.adapter.address;
-                station.send_control(self, lane, PacketKind::Hello, address.as_bytes());
-            }
         }
+        self.waiting.shrink_to(KEPT_PEERS);
     }
 
     /// Every request has completed, so the completion queue holds nothing of this initiator's.
@@ -109,21 +105,31 @@ impl Dc {
 
 impl Wiring for Dc {
     type Driver = Mlx5;
-    type Target = DcTarget;
+    type Target = Destination;
 
     const INLINE: usize = INLINE_ADDRESSED;
     const NAMES_SENDER: bool = true;
-    /// Only a completion shows that an initiator is free.
-    const SIGNAL: Signal = Signal::Always;
+    const SHARES_LANES: bool = true;
 
-    fn target(adapter: &Adapter, address: &Address) -> Result<DcTarget, Error> {
-        let path = Mlx5::path(&adapter.handle_for(address)?, address.queue.get(), address.token.get())?;
-        Ok(DcTarget { path, greeted: false })
+    fn target(&mut self, adapter: &Adapter, address: &Address) -> Result<Destination, Error> {
+        self.routes.locate(adapter, address)
+    }
+
+    #[inline]
+    fn sender(link: &Link<Destination>) -> u64 {
+        link.token
     }
 
     #[inline(always)]
-    fn path(target: &DcTarget) -> Option<&Path<Self>> {
-        Some(&target.path)
+    fn path(&self, lane: usize) -> Option<&Path<Self>> {
+        Some(&self.turns[lane % INITIATORS].path)
+    }
+
+    /// Only a completion shows that an initiator is free. But a peer that outlasts its quota has no rival, and
+    /// one that comes can ask for the completion then.
+    #[inline(always)]
+    fn signal(&self, lane: usize) -> Signal {
+        if self.turns[lane % INITIATORS].posts > QUOTA { Signal::Seldom } else { Signal::Always }
     }
 
     #[inline(always)]
@@ -168,8 +174,8 @@ impl Wiring for Dc {
             return;
         }
         let peer = sink.identify(address.name());
-        match station.adapter.address.reaches(&address).and_then(|()| station.link(peer, &address).map(drop)) {
-            Ok(()) => _ = station.senders.insert(header.sender, peer),
+        match station.adapter.address.reaches(&address).and_then(|()| station.link(self, peer, &address).map(drop)) {
+            Ok(()) => station.add_sender(peer),
             Err(error) => station.fail(self, peer, &error),
         }
     }
@@ -195,5 +201,4 @@ impl Wiring for Dc {
     }
 }
 
-// What an idle peer costs, but for its entry among the senders.
-const _: () = assert!(size_of::<Option<crate::reliable::Link<DcTarget>>>() <= 80);
+const _: () = assert!(size_of::<Option<Link<Destination>>>() <= 40, "an idle peer has a budget");

@@ -6,6 +6,7 @@ pub mod mlx5;
 pub mod verbs;
 
 use crate::Error;
+use crate::address::Address;
 use rustmx_verbs_sys::abi::IBV_QPS_ERR;
 use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
 use std::fmt;
@@ -21,14 +22,19 @@ pub const REFILL_BATCH: usize = 16;
 pub trait Driver: Sized + Send + 'static {
     /// Where a datagram or DC packet goes.
     type Path: Send;
+    /// The part of a path that peers may share. Two with the same bytes are interchangeable.
+    type Route: AsRef<[u8]> + Send;
     type Queue: SendQueue<Path = Self::Path>;
     /// Receives through a shared receive queue.
     type SharedInbox: Inbox;
     /// Receives through the ring of one queue pair.
     type OwnInbox: Inbox;
 
-    /// `key` is the datagram key of the peer's `queue`.
-    fn datagram_path(handle: AddressHandle, queue: u32, key: u32) -> Result<Self::Path, Error>;
+    /// Also returns the LID, or whatever else stands in its place, if the route leaves that out.
+    fn route(handle: AddressHandle, to: &Address) -> Result<(Self::Route, u16), Error>;
+
+    /// `key` is that of a DC target or, in its top half, of a UD queue pair.
+    fn path(route: &Self::Route, lid: u16, queue: u32, key: u64) -> Self::Path;
 
     /// `service` is `IBV_QPT_RC` or `IBV_QPT_UD`. The driver chooses `spec.inline`.
     fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error>;
@@ -116,9 +122,9 @@ pub trait SendQueue: Sized + Send {
         unreachable!("this queue takes no short sends");
     }
 
-    /// With short sends in use, this follows every other post. It books the places posted and, given
-    /// their signal, a `run` of places for short sends. Returns how many more places are booked now.
-    fn book(&mut self, run: Option<Signal>) -> Position;
+    /// With short sends in use, this follows every other post. It books the places posted and, if
+    /// asked, a `run` of places for short sends. Returns how many more places are booked now.
+    fn book(&mut self, run: bool) -> Position;
 
     /// Gives up what is left of the run, and returns how many places that was.
     fn unbook(&mut self) -> Position {
@@ -135,8 +141,12 @@ pub trait SendQueue: Sized + Send {
     #[allow(unsafe_code)]
     unsafe fn read(&mut self, to: Option<&Self::Path>, from: Segment, into: Segment) -> Result<(), Fault>;
 
-    /// On a connection, makes sure that a completion will cover all that was posted. It needs nothing of the peer.
-    fn confirm(&mut self);
+    /// Reads no bytes, which the peer's card answers alone: it takes no key, buffer or completion there.
+    /// Always gives a completion here.
+    fn probe(&mut self, to: Option<&Self::Path>) -> Result<(), Fault>;
+
+    /// On RC or DC, makes sure that a completion will cover all that was posted. It needs nothing of the peer.
+    fn confirm(&mut self, to: Option<&Self::Path>);
 
     /// Frees the request at `position` and all before it.
     fn complete(&mut self, position: Position);
@@ -225,6 +235,16 @@ pub trait Inbox: Send {
 
     /// Hands over the next completion, if there is one, and then recycles its buffer.
     fn take(&mut self, handler: &mut impl Handler) -> bool;
+
+    /// The next completion's queue and packet, if it is a sound receive and the driver can tell without taking it.
+    fn peek(&self) -> Option<(u32, &[u8])> {
+        None
+    }
+
+    /// Takes the completion that [`peek`](Self::peek) has just shown.
+    fn skip(&mut self) {
+        unreachable!("this inbox shows no completion");
+    }
 
     fn watch(&self) -> Self::Watch;
 

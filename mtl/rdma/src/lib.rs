@@ -11,18 +11,20 @@ mod datagram;
 mod dc;
 mod driver;
 mod kind;
+mod lookup;
 mod port;
 mod rc;
 mod rdma;
 mod registration;
 mod reliable;
+mod routes;
 mod settings;
 mod ticker;
 mod ud;
 
 pub use kind::{Kind, Service};
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
-pub use rdma::Rdma;
+pub use rdma::{Glance, Rdma};
 pub use registration::{memory_released, trust_memory_hooks};
 pub use settings::Settings;
 

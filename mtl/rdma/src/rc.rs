@@ -6,7 +6,7 @@ use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Signal};
-use crate::reliable::{NO_LANE, NOBODY, Path, Receiving, Reliable, Station, Wiring};
+use crate::reliable::{Link, NO_LANE, NOBODY, Path, Receiving, Reliable, Station, Wiring};
 use crate::ticker::{Ticker, lock};
 use connector::{Connector, News};
 use rustmx_transport::{PeerId, Sink};
@@ -27,6 +27,8 @@ pub struct RcTarget {
     address: Address,
     /// Set once our queue pair receives. The link gets it once the peer's does too.
     lane: u32,
+    /// That queue pair's number.
+    queue: u32,
 }
 
 impl<D: Driver> Rc<D> {
@@ -43,9 +45,9 @@ impl<D: Driver> Rc<D> {
         for (address, news) in news {
             let peer = sink.identify(address.name());
             let lane = station.lanes.len() as u32;
-            let link = station.link(peer, &address).map(|link| {
-                match news {
-                    News::Receiving(_) => link.target.lane = lane,
+            let link = station.link(self, peer, &address).map(|link| {
+                match &news {
+                    News::Receiving(queue) => (link.target.lane, link.target.queue) = (lane, queue.pair().number()),
                     News::Ready if !link.failed => {
                         link.lane = link.target.lane;
                         self.calls -= usize::from(std::mem::take(&mut link.waiting));
@@ -56,7 +58,9 @@ impl<D: Driver> Rc<D> {
             });
             match news {
                 News::Receiving(queue) => {
-                    station.senders.insert(queue.pair().number().into(), peer);
+                    if link.is_ok() {
+                        station.add_sender(peer);
+                    }
                     station.add_lane(queue, peer, true);
                     if link != Ok(false) {
                         station.lanes[lane as usize].stop();
@@ -78,15 +82,25 @@ impl<D: Driver> Wiring for Rc<D> {
 
     const INLINE: usize = INLINE_CONNECTED;
     const NAMES_SENDER: bool = false;
-    const SIGNAL: Signal = Signal::Seldom;
+    const SHARES_LANES: bool = false;
 
-    fn target(_: &Adapter, address: &Address) -> Result<RcTarget, Error> {
-        Ok(RcTarget { address: *address, lane: NO_LANE })
+    fn target(&mut self, _: &Adapter, address: &Address) -> Result<RcTarget, Error> {
+        Ok(RcTarget { address: *address, lane: NO_LANE, queue: 0 })
+    }
+
+    #[inline]
+    fn sender(link: &Link<RcTarget>) -> u64 {
+        link.target.queue.into()
     }
 
     #[inline(always)]
-    fn path(_: &RcTarget) -> Option<&Path<Self>> {
+    fn path(&self, _: usize) -> Option<&Path<Self>> {
         None
+    }
+
+    #[inline(always)]
+    fn signal(&self, _: usize) -> Signal {
+        Signal::Seldom
     }
 
     #[inline(always)]
@@ -105,8 +119,7 @@ impl<D: Driver> Wiring for Rc<D> {
 
     #[inline]
     fn lane_of(&self, station: &Station<Self>, queue: u32) -> Option<u32> {
-        let lane = station.links.get(*station.senders.get(&u64::from(queue))?)?.target.lane;
-        station.lanes.get(lane as usize).filter(|lane| lane.queue.pair().number() == queue).map(|_| lane)
+        Some(station.links.get(station.sender(queue.into())?)?.target.lane)
     }
 
     #[inline(always)]

@@ -22,6 +22,16 @@ pub enum Rdma {
     UdVerbs(Box<Ud<Verbs>>),
 }
 
+/// What [`Rdma::glance`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Glance {
+    Nothing,
+    /// It gave the sink a frame, and that will do for now.
+    Frame,
+    /// It gave the sink this many, and a whole poll must follow.
+    More(usize),
+}
+
 macro_rules! dispatch {
     ($rdma:expr, $transport:ident => $body:expr) => {
         match $rdma {
@@ -67,6 +77,18 @@ impl Rdma {
     /// RoCE may be routed, so `connect` accepts other subnets too.
     pub fn same_subnet(&self, address: &[u8]) -> bool {
         Address::parse(address).is_ok_and(|address| self.local().same_subnet(&address))
+    }
+
+    /// The start of a poll, in the fewest instructions. It takes at most one frame, from the same peer as the last,
+    /// and calls only [`Sink::frame`].
+    #[inline(always)]
+    pub fn glance(&mut self, sink: &mut impl Sink) -> Glance {
+        match self {
+            Self::RcMlx5(transport) => transport.glance(sink),
+            Self::DcMlx5(transport) => transport.glance(sink),
+            Self::UdMlx5(transport) => transport.glance(sink),
+            Self::RcVerbs(_) | Self::UdVerbs(_) => Glance::More(0),
+        }
     }
 
     fn local(&self) -> &Address {
@@ -123,6 +145,10 @@ impl Transport for Rdma {
     ) -> Result<(), ReadFailed> {
         // SAFETY: the caller's promise.
         unsafe { dispatch!(self, transport => transport.read(from, key, offset, into, token)) }
+    }
+
+    fn check(&mut self, peer: PeerId) {
+        dispatch!(self, transport => transport.check(peer))
     }
 
     fn flush(&mut self) -> bool {

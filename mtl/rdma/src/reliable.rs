@@ -5,19 +5,20 @@
 mod chores;
 mod completions;
 pub mod packet;
+mod probes;
 #[allow(unsafe_code)]
 mod reads;
 mod station;
 #[cfg(test)]
 mod tests;
 
-pub use station::{Link, NO_LANE, NOBODY, Receiving, Station};
+pub use station::{KEPT_PEERS, Link, NO_LANE, NOBODY, Receiving, Station};
 
-use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Inbox, SendQueue, Signal};
 use crate::registration::hooks_are_trusted;
+use crate::{Error, Glance};
 use completions::Completions;
 use packet::PacketKind;
 use rustmx_transport::{
@@ -51,12 +52,19 @@ pub trait Wiring: Sized + Send {
     const INLINE: usize;
     /// Whether each packet bears its sender's token. If not, the queue pair that it arrives on tells the sender.
     const NAMES_SENDER: bool;
-    /// For a short frame.
-    const SIGNAL: Signal;
+    /// Whether peers take turns with lanes. If not, a peer gets its lane by answering a call.
+    const SHARES_LANES: bool;
 
-    fn target(adapter: &Adapter, address: &Address) -> Result<Self::Target, Error>;
+    fn target(&mut self, adapter: &Adapter, address: &Address) -> Result<Self::Target, Error>;
 
-    fn path(target: &Self::Target) -> Option<&Path<Self>>;
+    /// The [`packet::Header::sender`] of the link's packets. It never changes once the link is among the senders.
+    fn sender(link: &Link<Self::Target>) -> u64;
+
+    /// To the owner of `lane`.
+    fn path(&self, lane: usize) -> Option<&Path<Self>>;
+
+    /// For a short frame that `lane` has just admitted.
+    fn signal(&self, lane: usize) -> Signal;
 
     /// Counts one more post on `lane`, unless its owner must first give way.
     fn admit(&mut self, lane: u32) -> bool;
@@ -69,7 +77,7 @@ pub trait Wiring: Sized + Send {
     /// Everything posted on `lane` has completed.
     fn lane_drained(&mut self, station: &mut Station<Self>, lane: u32);
 
-    /// `packet` comes from a sender that is not in [`Station::senders`], and may introduce it.
+    /// `packet` comes from a sender that is unknown to [`Station::sender`], and may introduce it.
     fn meet(&mut self, station: &mut Station<Self>, packet: &[u8], sink: &mut dyn Sink);
 
     /// Runs with each round of chores.
@@ -123,7 +131,7 @@ impl<W: Wiring> Reliable<W> {
         link.credits -= 1;
         let header = link.header(PacketKind::Frame, &station.adapter);
         let write = |packet: &mut [u8]| header.write::<W>(packet, fill);
-        let (start, path) = (lane.queue.cursors().head, W::path(&link.target));
+        let (start, path) = (lane.queue.cursors().head, self.wiring.path(index));
         let posted = match copied.then(|| station.pool.free.pop()).flatten() {
             Some(buffer) => {
                 let len = write(station.pool.buffers.bytes_mut(buffer.into(), max_len));
@@ -135,12 +143,28 @@ impl<W: Wiring> Reliable<W> {
                 }
                 posted
             }
-            None if station.spare_places > 0 => lane.queue.send_inline(path, max_len, W::SIGNAL, write),
+            None if station.spare_places > 0 => lane.queue.send_inline(path, max_len, self.wiring.signal(index), write),
             None => lane.queue.send_inline(path, max_len, Signal::Always, write),
         };
         lane.frames_end = lane.queue.cursors().head;
         station.account(&mut self.wiring, index, posted);
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn glance(&mut self, sink: &mut impl Sink) -> Glance {
+        self.station.countdown -= 1;
+        if self.station.countdown == 0 {
+            self.station.countdown = 1;
+            return Glance::More(0);
+        }
+        let Some((queue, packet)) = self.inbox.peek() else {
+            return if self.inbox.may_have_news() { Glance::More(0) } else { Glance::Nothing };
+        };
+        let Some((peer, frame)) = self.station.receive_plain(queue, packet) else { return Glance::More(0) };
+        let appetite = sink.frame(peer, frame);
+        self.inbox.skip();
+        if appetite == Appetite::More && self.inbox.may_have_news() { Glance::More(1) } else { Glance::Frame }
     }
 
     /// Returns `None` if there was no completion.
@@ -175,7 +199,8 @@ impl<W: Wiring> Transport for Reliable<W> {
 
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
         let address = self.station.adapter.admit(name, address)?;
-        self.station.link(peer, &address).map(drop).map_err(|error| self.station.adapter.unreachable(error))?;
+        let linked = self.station.link(&mut self.wiring, peer, &address).map(drop);
+        linked.map_err(|error| self.station.adapter.unreachable(error))?;
         let cached_from = if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM };
         Ok(Route {
             transport: self.station.adapter.kind.name(),
@@ -199,17 +224,19 @@ impl<W: Wiring> Transport for Reliable<W> {
         let packet_len = packet::header_len::<W>() + max_len;
         if max_len <= FRAME_LIMIT
             && let Some(link) = station.links.get_mut(to)
-            && let Some(lane) = station.lanes.get_mut(link.lane as usize)
+            && let index = link.lane as usize
+            && let Some(lane) = station.lanes.get_mut(index)
             && link.credits > 0
-            && lane.queue.takes_short(W::path(&link.target), packet_len)
-            && self.wiring.admit(link.lane)
+            && (link.greeted || !W::NAMES_SENDER)
+            && lane.queue.takes_short(self.wiring.path(index), packet_len)
+            && self.wiring.admit(index as u32)
         {
             link.credits -= 1;
             let header = link.header(PacketKind::Frame, &station.adapter);
             lane.queue.send_short(
-                W::path(&link.target),
+                self.wiring.path(index),
                 packet_len,
-                W::SIGNAL,
+                self.wiring.signal(index),
                 #[inline(always)]
                 move |packet| header.write::<W>(packet, fill),
             );
@@ -258,13 +285,17 @@ impl<W: Wiring> Transport for Reliable<W> {
         unsafe { self.station.start_read(&mut self.wiring, from, key, offset, into, token) }
     }
 
+    fn check(&mut self, peer: PeerId) {
+        self.station.check(peer);
+    }
+
     fn flush(&mut self) -> bool {
         let mut settled = true;
         for index in 0..self.station.lanes.len() {
             let lane = &self.station.lanes[index];
             let alive = self.station.links.get(lane.owner).is_some_and(|link| !link.failed);
             if alive && lane.queue.cursors().awaits(lane.frames_end) {
-                self.station.confirm(index);
+                self.station.confirm(&self.wiring, index);
                 settled = false;
             }
         }

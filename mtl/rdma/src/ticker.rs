@@ -13,6 +13,9 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// clock, means that time in which we ourselves were stopped is not held against the peer.
 pub const PATIENCE: u16 = 2000;
 
+/// Checks of a silent peer, about a second apart, for each probe: rare enough to cost a waiting job nothing.
+pub const CHECKS_PER_PROBE: u8 = 5;
+
 /// Ticks that are late by up to this much are made up, which covers a wait for a busy core. A longer gap
 /// means that we were stopped, and a burst of ticks would spend the patience before any peer could answer.
 const MOST_MADE_UP: Duration = Duration::from_millis(100);

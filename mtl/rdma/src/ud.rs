@@ -4,7 +4,9 @@
 //! thread acknowledges and keeps for the next poll.
 
 mod channel;
+mod flights;
 mod packet;
+mod peers;
 mod protocol;
 mod receiving;
 mod sending;
@@ -16,10 +18,10 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, Watch};
 use crate::ticker::{Ticker, lock};
-use crate::{Error, datagram};
+use crate::{Error, Glance, datagram};
 use protocol::Protocol;
 use receiving::{Absent, Audience, Present};
-use rustmx_transport::{PeerId, PeerName, Reads, Route, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{Appetite, PeerId, PeerName, Reads, Route, SendError, Sink, Transport, Unreachable};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -121,6 +123,33 @@ impl<D: Driver> Ud<D> {
         &self.adapter.address
     }
 
+    #[inline(always)]
+    pub fn glance(&mut self, sink: &mut impl Sink) -> Glance {
+        if self.shared.attention.load(Relaxed) {
+            Glance::More(0)
+        } else if self.watch.may_have_news() {
+            self.take_plain(sink)
+        } else {
+            Glance::Nothing
+        }
+    }
+
+    #[inline(never)]
+    fn take_plain(&mut self, sink: &mut impl Sink) -> Glance {
+        let Endpoint { inbox, protocol } = &mut *lock(&self.shared.endpoint);
+        // What the thread has kept came first.
+        if !protocol.has_news()
+            && let Some((_, packet)) = inbox.peek()
+            && let Some((peer, frame)) = protocol.receive_plain(datagram::payload(packet))
+        {
+            let appetite = sink.frame(peer, frame);
+            inbox.skip();
+            inbox.rewatch(&mut self.watch);
+            return if appetite == Appetite::More && inbox.may_have_news() { Glance::More(1) } else { Glance::Frame };
+        }
+        Glance::More(0)
+    }
+
     #[inline(never)]
     fn poll_busily(&mut self, sink: &mut impl Sink) -> usize {
         let mut endpoint = lock(&self.shared.endpoint);
@@ -163,6 +192,10 @@ impl<D: Driver> Transport for Ud<D> {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
         if self.watch.may_have_news() || self.shared.attention.load(Relaxed) { self.poll_busily(sink) } else { 0 }
+    }
+
+    fn check(&mut self, peer: PeerId) {
+        lock(&self.shared.endpoint).protocol.check(peer);
     }
 
     fn flush(&mut self) -> bool {

@@ -1,44 +1,74 @@
 //! A rank's RDMA endpoints. To each peer, one is the lane for frames, and the others of its service help with reads.
 
-use rustmx_rdma::{Kind, Rdma};
+use std::num::NonZeroU8;
+
+use rustmx_rdma::{Glance, Kind, Rdma};
 use rustmx_transport::{Appetite, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Route, Sink, Transport};
-use smallvec::SmallVec;
 
 use crate::address::Entry;
 use crate::pairing::{Reach, pair};
 use crate::ports::MOST_RAILS;
 use crate::stripes::Stripes;
 
-/// An endpoint that has carried nothing yet is polled once in this many polls, so an idle card costs shm little.
-const IDLE_POLL_PERIOD: u8 = 8;
+/// A quiet endpoint is polled once in this many polls, so an idle card costs shm a few instructions.
+const QUIET_POLL_PERIOD: u16 = 16;
+/// An endpoint goes quiet after one to two times this many polls have found nothing there. What it then adds to
+/// the next message is a thousandth of the time that has passed since the last.
+const COOLING_PERIOD: u16 = 1 << 14;
+const HOT: u8 = 2;
 
 pub struct Endpoint {
     pub rdma: Rdma,
     pub port: String,
-    in_use: bool,
+    /// Cooling periods until it is quiet. Until then it is busy, and every poll looks at it.
+    heat: u8,
 }
 
 /// One of our endpoints, paired with one of a peer's. The peer has the same pairs in the same order.
 #[derive(Clone, Copy)]
-pub struct Rail {
-    pub endpoint: u8,
-    pub alive: bool,
+pub struct Rail(NonZeroU8);
+
+impl Rail {
+    const ALIVE: u8 = 0x80;
+
+    fn new(endpoint: usize, alive: bool) -> Self {
+        Self(NonZeroU8::MIN.saturating_add(endpoint as u8) | if alive { Self::ALIVE } else { 0 })
+    }
+
+    pub fn endpoint(self) -> usize {
+        usize::from(self.0.get() & !Self::ALIVE) - 1
+    }
+
+    pub fn is_alive(self) -> bool {
+        self.0.get() & Self::ALIVE != 0
+    }
 }
 
-pub type Pairs = SmallVec<[Rail; MOST_RAILS]>;
+/// In four bytes, since each peer has them.
+struct Pairs {
+    lane: Rail,
+    helpers: [Option<Rail>; MOST_RAILS - 1],
+}
 
 pub struct Rails {
     name: PeerName,
     pub endpoints: Vec<Endpoint>,
-    pub peers: PeerTable<Pairs>,
+    peers: PeerTable<Pairs>,
     pub stripes: Stripes,
-    polls: u8,
+    /// The first busy endpoint, which a poll reaches without a loop; or past the last.
+    favourite: usize,
+    /// Polls between visits to the others, and until the next.
+    period: u16,
+    countdown: u16,
+    /// As of the last such visit.
+    polls: u16,
 }
 
 impl Rails {
     pub fn new(name: PeerName, endpoints: Vec<(String, Rdma)>) -> Self {
-        let endpoints = endpoints.into_iter().map(|(port, rdma)| Endpoint { rdma, port, in_use: false }).collect();
-        Self { name, endpoints, peers: PeerTable::default(), stripes: Stripes::default(), polls: 0 }
+        let endpoints = endpoints.into_iter().map(|(port, rdma)| Endpoint { rdma, port, heat: 0 }).collect();
+        let (peers, stripes, period) = (PeerTable::default(), Stripes::default(), QUIET_POLL_PERIOD);
+        Self { name, endpoints, peers, stripes, favourite: usize::MAX, period, countdown: period, polls: 0 }
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
@@ -63,24 +93,29 @@ impl Rails {
         let Some(&(lane, their_lane)) = pairs.first() else { return Err(self.why_no_pair(&theirs)) };
 
         let mut connect = |our: usize, their: usize| {
-            let endpoint = &mut self.endpoints[our];
-            endpoint.in_use = true;
-            endpoint.rdma.connect(peer, name, theirs[their].1)
+            self.warm(our);
+            self.endpoints[our].rdma.connect(peer, name, theirs[their].1)
         };
         let route = connect(lane, their_lane).map_err(|reason| reason.0)?;
         let reads = route.reads != rustmx_transport::Reads::Never;
-        let rail = |&(our, their): &(usize, usize)| Rail {
-            endpoint: our as u8,
-            alive: our == lane || (reads && connect(our, their).is_ok()),
-        };
-        self.peers.insert(peer, pairs.iter().map(rail).collect());
+        let helper = |&(our, their): &(usize, usize)| Rail::new(our, reads && connect(our, their).is_ok());
+        let mut helpers = pairs[1..].iter().map(helper);
+        let helpers = std::array::from_fn(|_| helpers.next());
+        self.peers.insert(peer, Pairs { lane: Rail::new(lane, true), helpers });
         Ok((lane as u8, route))
+    }
+
+    /// The lane first.
+    pub fn pairs(&self, peer: PeerId) -> impl Iterator<Item = Rail> + use<> {
+        let pairs =
+            self.peers.get(peer).map(|pairs| [pairs.lane].into_iter().chain(pairs.helpers.into_iter().flatten()));
+        pairs.into_iter().flatten()
     }
 
     /// The ports that carry the peer's traffic, the lane's first.
     pub fn ports_to(&self, peer: PeerId) -> String {
-        let rails = self.peers.get(peer).into_iter().flatten().filter(|rail| rail.alive);
-        rails.map(|rail| self.endpoints[usize::from(rail.endpoint)].port.as_str()).collect::<Vec<_>>().join(" and ")
+        let rails = self.pairs(peer).filter(|rail| rail.is_alive());
+        rails.map(|rail| self.endpoints[rail.endpoint()].port.as_str()).collect::<Vec<_>>().join(" and ")
     }
 
     fn why_no_pair(&self, theirs: &[(Kind, &[u8])]) -> String {
@@ -102,30 +137,76 @@ impl Rails {
 
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        self.polls = self.polls.wrapping_add(1);
-        let all = self.polls.is_multiple_of(IDLE_POLL_PERIOD);
-        let mut events = 0;
-        for (index, endpoint) in (0..).zip(&mut self.endpoints) {
-            if endpoint.in_use || all {
-                let mut filter = Filter { sink, endpoint: index, peers: &mut self.peers, stripes: &mut self.stripes };
-                let found = endpoint.rdma.poll(&mut filter);
-                if found > 0 {
-                    endpoint.in_use = true;
-                    events += found;
-                }
+        self.countdown -= 1;
+        let events = if self.countdown == 0 { self.poll_others(sink) } else { 0 };
+        let Some(endpoint) = self.endpoints.get_mut(self.favourite) else { return events };
+        let glance = endpoint.rdma.glance(sink);
+        if matches!(glance, Glance::Frame | Glance::More(1..)) {
+            endpoint.heat = HOT;
+        }
+        match glance {
+            Glance::Nothing => events,
+            Glance::Frame => events + 1,
+            Glance::More(frames) => events + frames + self.poll_favourite(sink),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_favourite(&mut self, sink: &mut impl Sink) -> usize {
+        self.poll_endpoint(self.favourite, sink)
+    }
+
+    #[inline(never)]
+    fn poll_others(&mut self, sink: &mut impl Sink) -> usize {
+        (self.polls, self.countdown) = (self.polls.wrapping_add(self.period), self.period);
+        let [all, cooling] = [QUIET_POLL_PERIOD, COOLING_PERIOD].map(|period| self.polls % period < self.period);
+        let (favourite, mut events) = (self.favourite, 0);
+        for index in 0..self.endpoints.len() {
+            if index != favourite && (all || self.endpoints[index].heat > 0) {
+                events += self.poll_endpoint(index, sink);
             }
+        }
+        if cooling {
+            self.endpoints.iter_mut().for_each(|endpoint| endpoint.heat = endpoint.heat.saturating_sub(1));
+            self.plan_polls();
+        }
+        events
+    }
+
+    #[inline(always)]
+    fn poll_endpoint(&mut self, index: usize, sink: &mut impl Sink) -> usize {
+        let mut filter = Filter { sink, endpoint: index, peers: &mut self.peers, stripes: &mut self.stripes };
+        let events = self.endpoints[index].rdma.poll(&mut filter);
+        if events > 0 {
+            self.warm(index);
         }
         if self.stripes.has_news() {
             self.finish_parts(sink);
         }
         events
     }
+
+    /// The endpoint has had news, or is about to.
+    #[inline]
+    pub fn warm(&mut self, endpoint: usize) {
+        if std::mem::replace(&mut self.endpoints[endpoint].heat, HOT) == 0 {
+            self.plan_polls();
+        }
+    }
+
+    #[cold]
+    fn plan_polls(&mut self) {
+        let mut busy = (0..self.endpoints.len()).filter(|&index| self.endpoints[index].heat > 0);
+        self.favourite = busy.next().unwrap_or(usize::MAX);
+        self.period = if busy.next().is_some() { 1 } else { QUIET_POLL_PERIOD };
+        self.countdown = self.countdown.min(self.period);
+    }
 }
 
 /// Keeps from the engine what the other rails can make good.
 struct Filter<'a, S> {
     sink: &'a mut S,
-    endpoint: u8,
+    endpoint: usize,
     peers: &'a mut PeerTable<Pairs>,
     stripes: &'a mut Stripes,
 }
@@ -146,10 +227,10 @@ impl<S: Sink> Sink for Filter<'_, S> {
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
-        let helpers = self.peers.get_mut(peer).into_iter().flat_map(|pairs| &mut pairs[1..]);
-        match helpers.into_iter().find(|rail| rail.endpoint == self.endpoint) {
+        let helpers = self.peers.get_mut(peer).into_iter().flat_map(|pairs| &mut pairs.helpers);
+        match helpers.flatten().find(|rail| rail.endpoint() == self.endpoint) {
             Some(rail) => {
-                rail.alive = false;
+                *rail = Rail::new(self.endpoint, false);
                 tracing::warn!("{cause}; long messages go on over the other ports");
             }
             None => self.sink.peer_failed(peer, cause),

@@ -17,7 +17,7 @@ const PART_STEP: usize = 4096;
 #[derive(Default)]
 pub struct Stripes {
     /// The endpoints on which each region is exposed.
-    exposures: Slab<SmallVec<[(u8, Exposure); MOST_RAILS]>>,
+    exposures: Slab<SmallVec<[(usize, Exposure); MOST_RAILS]>>,
     reads: Slab<Read>,
     parts: Slab<Part>,
     news: Vec<(usize, Result<(), ReadFailed>)>,
@@ -67,14 +67,14 @@ impl Rails {
     /// As for `Transport::expose`.
     pub unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
         let (mut exposures, mut key) = (SmallVec::new(), RemoteKey::new());
-        for rail in self.peers.get(reader)?.iter().take((region.len / SHORTEST_PART).max(1)) {
-            let rdma = &mut self.endpoints[usize::from(rail.endpoint)].rdma;
+        for rail in self.pairs(reader).take((region.len / SHORTEST_PART).max(1)) {
+            let rdma = &mut self.endpoints[rail.endpoint()].rdma;
             // SAFETY: the caller's promise.
-            let exposed = rail.alive.then(|| unsafe { rdma.expose(reader, region) }).flatten();
+            let exposed = rail.is_alive().then(|| unsafe { rdma.expose(reader, region) }).flatten();
             let own = exposed.as_ref().map_or(&[][..], |(_, own)| own);
             key.push(own.len() as u8);
             key.extend_from_slice(own);
-            exposures.extend(exposed.map(|(exposure, _)| (rail.endpoint, exposure)));
+            exposures.extend(exposed.map(|(exposure, _)| (rail.endpoint(), exposure)));
         }
         (!exposures.is_empty()).then(|| (Exposure(self.stripes.exposures.insert(exposures) as u64), key))
     }
@@ -82,7 +82,7 @@ impl Rails {
     /// `end` withdraws or revokes it on each rail.
     pub fn end_exposure(&mut self, reader: PeerId, exposure: Exposure, end: fn(&mut Rdma, PeerId, Exposure)) {
         for (endpoint, exposure) in self.stripes.exposures.remove(exposure.0 as usize) {
-            end(&mut self.endpoints[usize::from(endpoint)].rdma, reader, exposure);
+            end(&mut self.endpoints[endpoint].rdma, reader, exposure);
         }
     }
 
@@ -118,15 +118,16 @@ impl Rails {
 
     fn usable_pairs(&self, read: usize) -> SmallVec<[usize; MOST_RAILS]> {
         let read = &self.stripes.reads[read];
-        let rails = self.peers.get(read.peer).into_iter().flatten().zip(&read.keys).enumerate();
-        rails.filter(|(_, (rail, key))| rail.alive && !key.is_empty()).map(|(pair, _)| pair).collect()
+        let rails = self.pairs(read.peer).zip(&read.keys).enumerate();
+        rails.filter(|(_, (rail, key))| rail.is_alive() && !key.is_empty()).map(|(pair, _)| pair).collect()
     }
 
     fn issue(&mut self, part: Part) {
         let token = ReadToken(self.stripes.parts.insert(part) as u64);
+        let rail = self.pairs(self.stripes.reads[part.read].peer).nth(part.pair).expect("a usable pair");
+        self.warm(rail.endpoint());
         let read = &self.stripes.reads[part.read];
-        let rail = self.peers.get(read.peer).expect("a usable pair")[part.pair];
-        let rdma = &mut self.endpoints[usize::from(rail.endpoint)].rdma;
+        let rdma = &mut self.endpoints[rail.endpoint()].rdma;
         // SAFETY: the parts divide the target that `read` was lent, each is in flight on one rail at a time, and the
         // read is reported only when none is.
         if let Err(failure) = unsafe { rdma.read(read.peer, &read.keys[part.pair], part.offset, part.into, token) } {

@@ -28,6 +28,10 @@ impl<T> Default for PeerTable<T> {
 impl<T> PeerTable<T> {
     pub fn insert(&mut self, peer: PeerId, value: T) -> &mut T {
         if self.0.len() <= peer.index() {
+            if self.0.capacity() <= peer.index() {
+                // Doubling would double what each peer costs. An eighth more still copies each entry only a few times.
+                self.0.reserve_exact(peer.index() + 1 + peer.index() / 8 - self.0.len());
+            }
             self.0.resize_with(peer.index() + 1, || None);
         }
         self.0[peer.index()].insert(value)

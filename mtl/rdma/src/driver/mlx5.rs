@@ -8,6 +8,7 @@ mod ring;
 mod send;
 
 use super::Driver;
+use crate::address::Address;
 use crate::{During, Error};
 use inbox::Mlx5Inbox;
 use ring::{Cyclic, Linked};
@@ -17,22 +18,26 @@ use std::sync::Arc;
 
 pub enum Mlx5 {}
 
-impl Mlx5 {
-    /// The full address vector of a DC target or, with its key in the top half, of a UD queue pair.
-    pub fn path(handle: &AddressHandle, queue: u32, key: u64) -> Result<mlx5_wqe_av, Error> {
-        let vector = handle.mlx5_vector().during("read an address vector")?;
-        Ok(mlx5_wqe_av { key: key.to_be(), dqp_dct: (queue | MLX5_EXTENDED_UD_AV).to_be(), ..vector })
-    }
-}
-
 impl Driver for Mlx5 {
     type Path = mlx5_wqe_av;
+    /// An address vector's service level, path bits and global part. LID routing needs one for the whole fabric.
+    type Route = [u8; 34];
     type Queue = send::Mlx5Queue;
     type SharedInbox = Mlx5Inbox<Linked>;
     type OwnInbox = Mlx5Inbox<Cyclic>;
 
-    fn datagram_path(handle: AddressHandle, queue: u32, key: u32) -> Result<Self::Path, Error> {
-        Self::path(&handle, queue, u64::from(key) << 32)
+    /// On RoCE v2, the LID's field holds the UDP source port, which so stays the peer's own.
+    fn route(handle: AddressHandle, _: &Address) -> Result<(Self::Route, u16), Error> {
+        let vector = handle.mlx5_vector().during("read an address vector")?;
+        let mut route = [0; _];
+        (route[0], route[1]) = (vector.stat_rate_sl, vector.fl_mlid);
+        route[2..].copy_from_slice(&vector._global);
+        Ok((route, vector.rlid))
+    }
+
+    fn path(&[stat_rate_sl, fl_mlid, _global @ ..]: &Self::Route, rlid: u16, queue: u32, key: u64) -> Self::Path {
+        let dqp_dct = (queue | MLX5_EXTENDED_UD_AV).to_be();
+        mlx5_wqe_av { key: key.to_be(), dqp_dct, stat_rate_sl, fl_mlid, rlid, _global }
     }
 
     fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error> {

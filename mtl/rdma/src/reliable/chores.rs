@@ -2,16 +2,11 @@
 
 use super::packet::PacketKind;
 use super::station::WINDOW;
-use super::{Station, Wiring};
+use super::{KEPT_PEERS, Station, Wiring};
 use crate::driver::SendQueue;
 use rustmx_transport::{PeerId, SendError, Sink};
 use rustmx_verbs_sys::Event;
 use std::mem::take;
-use std::time::{Duration, Instant};
-
-/// A sender that waits for credits has nothing in flight, so the card would not notice that the peer has died.
-/// After this long it sends an empty grant, which the card of a busy peer acknowledges and that of a dead one cannot.
-const PROBE_PERIOD: Duration = Duration::from_secs(2);
 
 /// Rounds between looks at the device's events, each a system call: about a million polls.
 const EVENT_PERIOD: u32 = 8192;
@@ -24,14 +19,14 @@ impl<W: Wiring> Station<W> {
         if !self.creditors.is_empty() {
             self.return_credits(wiring);
         }
-        if !self.starved.is_empty() {
-            self.probe_starved(wiring);
+        if !self.probes.is_empty() {
+            self.send_probes(wiring);
         }
         self.rounds = self.rounds.wrapping_add(1);
         if self.rounds.is_multiple_of(EVENT_PERIOD) {
             self.take_events(wiring, 0);
         }
-        self.reclaim_places();
+        self.reclaim_places(wiring);
         self.cache.forget_released();
         let events = self.advance_reads(wiring, sink) + self.unreported.len();
         for (peer, cause) in self.unreported.drain(..) {
@@ -46,7 +41,9 @@ impl<W: Wiring> Station<W> {
             let due = self.links.get(peer).is_some_and(|link| link.owed >= WINDOW / 2);
             due && self.grant(wiring, peer) == Err(SendError::Full)
         });
-        if !creditors.is_empty() {
+        if creditors.is_empty() {
+            creditors.shrink_to(KEPT_PEERS);
+        } else {
             self.hurry();
         }
         self.creditors = creditors;
@@ -55,28 +52,11 @@ impl<W: Wiring> Station<W> {
     fn grant(&mut self, wiring: &mut W, peer: PeerId) -> Result<(), SendError> {
         // The peer may have left, having had all our frames. Their completion must not wait behind the grant's failure.
         if let Some(link) = self.links.get(peer).filter(|link| (link.lane as usize) < self.lanes.len()) {
-            self.confirm(link.lane as usize);
+            self.confirm(wiring, link.lane as usize);
         }
-        let lane = self.lane_for(wiring, peer)?;
+        let lane = self.lane_for_packet(wiring, peer)?;
         self.send_control(wiring, lane, PacketKind::Grant, &[]);
         Ok(())
-    }
-
-    fn probe_starved(&mut self, wiring: &mut W) {
-        let now = Instant::now();
-        let mut starved = take(&mut self.starved);
-        starved.retain_mut(|(peer, since)| {
-            let Some(link) = self.links.get_mut(*peer) else { return false };
-            link.starved = link.credits == 0 && !link.failed;
-            let cursors = self.lanes.get(link.lane as usize).map(|lane| lane.queue.cursors());
-            let watched_by_card = cursors.is_some_and(|cursors| cursors.awaits(cursors.signalled));
-            let starved = link.starved;
-            if starved && !watched_by_card && now - *since >= PROBE_PERIOD && self.grant(wiring, *peer).is_ok() {
-                *since = now;
-            }
-            starved
-        });
-        self.starved = starved;
     }
 
     /// Waits at most `milliseconds` for each.

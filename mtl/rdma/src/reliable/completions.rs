@@ -16,6 +16,21 @@ pub struct Completions<'a, W: Wiring, S> {
 const MALFORMED: &str = "it sent a malformed packet";
 
 impl<W: Wiring> Station<W> {
+    /// Takes a frame from the same peer as the last, which needs nothing but counting. Leaves any other packet alone.
+    #[inline(always)]
+    pub(super) fn receive_plain<'p>(&mut self, queue: u32, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
+        let (sender, peer) = self.last_sender;
+        let (header, frame) = Header::parse::<W>(queue, packet).filter(|_| packet.len() > header_len::<W>())?;
+        let link = self.links.get_mut(peer).filter(|_| header.sender == sender)?;
+        let credits = u64::from(link.credits) + u64::from(header.control);
+        if credits > WINDOW.into() || link.owed == WINDOW / 2 - 1 {
+            return None;
+        }
+        (link.credits, link.owed) = (credits as u16, link.owed.wrapping_add(1));
+        link.note_heard();
+        Some((peer, frame))
+    }
+
     /// Takes any packet, and returns the sender if it is a sound frame.
     #[inline(never)]
     fn receive_slowly(&mut self, wiring: &mut W, queue: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
@@ -23,9 +38,9 @@ impl<W: Wiring> Station<W> {
             self.blame(wiring, queue, &MALFORMED);
             return None;
         };
-        let peer = self.senders.get(&header.sender).copied().or_else(|| {
+        let peer = self.sender(header.sender).or_else(|| {
             wiring.meet(self, packet, sink);
-            self.senders.get(&header.sender).copied()
+            self.sender(header.sender)
         });
         let Some((peer, link)) =
             peer.and_then(|peer| Some((peer, self.links.get_mut(peer).filter(|link| !link.failed)?)))
@@ -34,6 +49,7 @@ impl<W: Wiring> Station<W> {
             return None;
         };
         self.last_sender = (header.sender, peer);
+        link.note_heard();
         link.credits = link.credits.saturating_add(header.control as u16);
         match header.kind().filter(|_| link.credits <= WINDOW) {
             Some(PacketKind::Frame) if !body.is_empty() => {
@@ -64,23 +80,13 @@ impl<W: Wiring> Station<W> {
 impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
     #[inline(always)]
     fn received(&mut self, queue: u32, packet: &[u8]) {
-        let (sender, peer) = self.station.last_sender;
-        // A frame from the same peer as the last, which needs nothing but counting.
-        let peer = if packet.len() > header_len::<W>()
-            && let Some((header, _)) = Header::parse::<W>(queue, packet)
-            && header.sender == sender
-            && let Some(link) = self.station.links.get_mut(peer)
-            && let credits = u64::from(link.credits) + u64::from(header.control)
-            && credits <= WINDOW.into()
-            && link.owed != WINDOW / 2 - 1
-        {
-            (link.credits, link.owed) = (credits as u16, link.owed.wrapping_add(1));
-            peer
-        } else {
-            let Some(peer) = self.station.receive_slowly(self.wiring, queue, packet, self.sink) else { return };
-            peer
-        };
-        self.appetite = self.sink.frame(peer, packet.get(header_len::<W>()..).unwrap_or_default());
+        let received = self.station.receive_plain(queue, packet).or_else(|| {
+            let peer = self.station.receive_slowly(self.wiring, queue, packet, self.sink)?;
+            Some((peer, &packet[header_len::<W>()..]))
+        });
+        if let Some((peer, frame)) = received {
+            self.appetite = self.sink.frame(peer, frame);
+        }
     }
 
     fn receive_failed(&mut self, queue: u32, fault: Fault) {

@@ -76,7 +76,7 @@ impl<W: Wiring> Station<W> {
         token: ReadToken,
     ) -> Result<(), ReadFailed> {
         let (source, remote_key) = Key::locate(key, offset, into.len).ok_or(ReadFailed)?;
-        self.links.get(peer).filter(|link| !link.failed).ok_or(ReadFailed)?;
+        self.links.get(peer).filter(|link| !link.failed && link.read_limit > 0).ok_or(ReadFailed)?;
         let lease = self.cache.acquire(into, Purpose::Target).ok_or(ReadFailed)?;
         let read = Read { peer, token, source, remote_key, into, lease, posted: 0, holds: 1, failed: false };
         let index = self.reads.all.insert(read);
@@ -102,7 +102,7 @@ impl<W: Wiring> Station<W> {
             let into = Segment { address: (read.into.address + read.posted) as u64, len, key: read.lease.local_key };
             let start = self.lanes[lane].queue.cursors().head;
             // SAFETY: whoever started the read leaves its target alone until we report it, after its last piece.
-            let posted = unsafe { self.lanes[lane].queue.read(W::path(&link.target), from, into) };
+            let posted = unsafe { self.lanes[lane].queue.read(wiring.path(lane), from, into) };
             if posted.is_ok() {
                 read.posted += len as usize;
                 read.holds += 1;

@@ -7,9 +7,9 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::buffers::Pool;
 use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal, copy_of};
+use crate::lookup::Lookup;
 use crate::registration::Cache;
 use crate::{During, Error};
-use hashbrown::HashMap;
 use rustmx_transport::{PeerId, PeerTable, SendError};
 
 use rustmx_verbs_sys::{CompletionQueue, Context, QueuePairSpec, SharedReceiveQueue};
@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use zerocopy::IntoBytes;
 
 /// Two packets on most networks: long enough to hide the cost of a request, and short enough to overlap copies.
 pub const PIECE: usize = 8 << 10;
@@ -38,11 +38,15 @@ pub const WINDOW: u16 = 128;
 /// The most places that one post takes, with the confirmation that may go before it.
 const PLACES_PER_POST: i32 = 5;
 
+/// Room that a list of peers keeps once a burst has passed: more than a stencil has neighbours.
+pub const KEPT_PEERS: usize = 64;
+
 pub const NO_LANE: u32 = u32::MAX;
 /// Owns a lane that no link has.
 pub const NOBODY: PeerId = PeerId(u32::MAX);
 const NO_SENDER: (u64, PeerId) = (u64::MAX, NOBODY);
 
+/// All that an idle peer costs, but for its entry among the senders.
 pub struct Link<T> {
     /// The lane that it may post on, or [`NO_LANE`].
     pub lane: u32,
@@ -52,15 +56,26 @@ pub struct Link<T> {
     /// It has asked the wiring for a lane.
     pub waiting: bool,
     pub failed: bool,
-    /// It is in [`Station::starved`].
-    pub starved: bool,
-    /// The longest read that both cards take.
+    /// It needs no [`PacketKind::Hello`], or has been sent ours.
+    pub greeted: bool,
+    /// It is in [`Station::probes`].
+    pub probing: bool,
+    /// Since it was last heard or probed.
+    pub silent_checks: u8,
+    /// A stall for want of credits has been counted since it was last heard.
+    starved: bool,
+    /// The longest read that both cards take, which is zero if either takes none.
     pub read_limit: u32,
     pub token: u64,
     pub target: T,
 }
 
 impl<T> Link<T> {
+    #[inline(always)]
+    pub fn note_heard(&mut self) {
+        (self.silent_checks, self.starved) = (0, false);
+    }
+
     /// The header of the next packet, which takes along the credits that are owed.
     #[inline(always)]
     pub fn header(&mut self, kind: PacketKind, adapter: &Adapter) -> Header {
@@ -142,8 +157,8 @@ pub struct Station<W: Wiring> {
     pub adapter: Adapter,
     pub links: PeerTable<Link<W::Target>>,
     pub lanes: Vec<Lane<Queue<W>>>,
-    /// By [`Header::sender`].
-    pub senders: HashMap<u64, PeerId>,
+    /// Of `links`, by [`Wiring::sender`].
+    senders: Lookup,
     /// Saves a look-up. It is never a peer that has failed.
     pub(super) last_sender: (u64, PeerId),
     /// Any request may fail and so complete, which must not overrun the completion queue. This is what is left of
@@ -158,8 +173,8 @@ pub struct Station<W: Wiring> {
     pub(super) rounds: u32,
     /// Peers that are owed half a window.
     pub(super) creditors: Vec<PeerId>,
-    /// Peers that we have no credit with, and since when.
-    pub(super) starved: Vec<(PeerId, Instant)>,
+    /// Peers that are due a probe.
+    pub(super) probes: VecDeque<PeerId>,
     pub(super) unreported: Vec<(PeerId, String)>,
     pub(super) credit_stalls: u64,
     pub(super) dropped_packets: u64,
@@ -170,7 +185,7 @@ impl<W: Wiring> Station<W> {
         Ok(Self {
             links: PeerTable::default(),
             lanes: Vec::new(),
-            senders: HashMap::new(),
+            senders: Lookup::default(),
             last_sender: NO_SENDER,
             spare_places: receiving.places / 2,
             reserve_places: receiving.places / 2,
@@ -180,7 +195,7 @@ impl<W: Wiring> Station<W> {
             countdown: CHORE_PERIOD,
             rounds: 0,
             creditors: Vec::new(),
-            starved: Vec::new(),
+            probes: VecDeque::new(),
             unreported: Vec::new(),
             credit_stalls: 0,
             dropped_packets: 0,
@@ -189,19 +204,40 @@ impl<W: Wiring> Station<W> {
     }
 
     /// The link to `peer`, which is made if there is none.
-    pub fn link(&mut self, peer: PeerId, address: &Address) -> Result<&mut Link<W::Target>, Error> {
+    pub fn link(&mut self, wiring: &mut W, peer: PeerId, address: &Address) -> Result<&mut Link<W::Target>, Error> {
         let token = address.token.get();
         if self.links.get(peer).is_none() {
-            let target = W::target(&self.adapter, address)?;
+            let local = &self.adapter.address;
             // A request's length has 31 bits.
-            let read_limit = self.adapter.address.max_message.get().min(address.max_message.get()).min(1 << 30);
-            let (waiting, failed, starved) = (false, false, false);
-            let link =
-                Link { lane: NO_LANE, credits: WINDOW, owed: 0, waiting, failed, starved, read_limit, token, target };
+            let longest = local.max_message.get().min(address.max_message.get()).min(1 << 30);
+            let link = Link {
+                lane: NO_LANE,
+                credits: WINDOW,
+                owed: 0,
+                waiting: false,
+                failed: false,
+                greeted: !W::NAMES_SENDER,
+                probing: false,
+                silent_checks: 0,
+                starved: false,
+                read_limit: if local.reads.min(address.reads) == 0 { 0 } else { longest },
+                token,
+                target: wiring.target(&self.adapter, address)?,
+            };
             return Ok(self.links.insert(peer, link));
         }
         let link = self.links.get_mut(peer).filter(|link| link.token == token);
         link.ok_or_else(|| Error("it has closed its transport and opened another".into()))
+    }
+
+    /// The peer whose packets bear this [`Header::sender`].
+    #[inline]
+    pub fn sender(&self, sender: u64) -> Option<PeerId> {
+        self.senders.find(Some(sender), |peer| self.links.get(PeerId(peer)).map(W::sender)).map(PeerId)
+    }
+
+    pub fn add_sender(&mut self, peer: PeerId) {
+        self.senders.insert(peer.0, |peer| self.links.get(PeerId(peer)).map(W::sender));
     }
 
     pub fn add_lane(&mut self, queue: Queue<W>, owner: PeerId, receives: bool) -> u32 {
@@ -241,14 +277,24 @@ impl<W: Wiring> Station<W> {
         Err(SendError::Full)
     }
 
+    /// The same for a packet, which the peer must be able to tell as ours.
+    pub(super) fn lane_for_packet(&mut self, wiring: &mut W, peer: PeerId) -> Result<usize, SendError> {
+        let lane = self.lane_for(wiring, peer)?;
+        if self.links.get_mut(peer).is_some_and(|link| !std::mem::replace(&mut link.greeted, true)) {
+            let address = self.adapter.address;
+            self.send_control(wiring, lane, PacketKind::Hello, address.as_bytes());
+            if !self.lanes[lane].queue.has_room() || !self.has_places() {
+                return Err(SendError::Full);
+            }
+        }
+        Ok(lane)
+    }
+
     /// The same for a frame, which also needs a credit and, if it is `copied`, a buffer.
     pub(super) fn lane_for_frame(&mut self, wiring: &mut W, peer: PeerId, copied: bool) -> Result<usize, SendError> {
         let link = self.links.get_mut(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
         if link.credits == 0 {
-            if !std::mem::replace(&mut link.starved, true) {
-                self.credit_stalls += 1;
-                self.starved.push((peer, Instant::now()));
-            }
+            self.credit_stalls += u64::from(!std::mem::replace(&mut link.starved, true));
             return Err(SendError::Full);
         }
         let share =
@@ -257,7 +303,7 @@ impl<W: Wiring> Station<W> {
         if copied && (has_its_share || self.pool.free.is_empty()) {
             return Err(SendError::Full);
         }
-        self.lane_for(wiring, peer)
+        self.lane_for_packet(wiring, peer)
     }
 
     fn has_places(&self) -> bool {
@@ -267,30 +313,29 @@ impl<W: Wiring> Station<W> {
     /// Follows each post on `lane` but a short one.
     #[inline]
     pub(super) fn account(&mut self, wiring: &mut W, lane: usize, posted: Result<(), Fault>) {
-        let run = (self.spare_places > 0).then_some(W::SIGNAL);
+        let run = self.spare_places > 0;
         self.spare_places -= i32::from(self.lanes[lane].queue.book(run));
         if let Err(fault) = posted {
             self.fail(wiring, self.lanes[lane].owner, &fault);
         }
     }
 
-    pub(super) fn confirm(&mut self, lane: usize) {
-        if self.has_places() {
+    /// Has all that is posted on `lane` complete without another post.
+    pub fn confirm(&mut self, wiring: &W, lane: usize) {
+        if self.has_places() && !self.lanes[lane].broken {
             let queue = &mut self.lanes[lane].queue;
-            queue.confirm();
-            self.spare_places -= i32::from(queue.book(None));
+            queue.confirm(wiring.path(lane));
+            self.spare_places -= i32::from(queue.book(false));
         }
     }
 
     /// A lane that falls silent keeps its places. Before busy ones go short, each in turn gives them back.
     #[inline]
-    pub(super) fn reclaim_places(&mut self) {
+    pub(super) fn reclaim_places(&mut self, wiring: &W) {
         if self.spare_places < self.reserve_places / 4 && !self.lanes.is_empty() {
             let lane = self.rounds as usize % self.lanes.len();
             self.spare_places += i32::from(self.lanes[lane].queue.unbook());
-            if !self.lanes[lane].broken {
-                self.confirm(lane);
-            }
+            self.confirm(wiring, lane);
         }
     }
 
@@ -303,14 +348,14 @@ impl<W: Wiring> Station<W> {
     }
 
     /// Sends a packet that needs no credit to the owner of `lane`, which has room.
-    pub fn send_control(&mut self, wiring: &mut W, lane: usize, kind: PacketKind, body: &[u8]) {
+    pub(super) fn send_control(&mut self, wiring: &mut W, lane: usize, kind: PacketKind, body: &[u8]) {
         let Lane { queue, owner, .. } = &mut self.lanes[lane];
         let Some(link) = self.links.get_mut(*owner) else { return };
         let header = link.header(kind, &self.adapter);
         let fill = copy_of(body);
         let len = packet::header_len::<W>() + body.len();
         let posted =
-            queue.send_inline(W::path(&link.target), len, Signal::Always, |packet| header.write::<W>(packet, fill));
+            queue.send_inline(wiring.path(lane), len, Signal::Always, |packet| header.write::<W>(packet, fill));
         self.account(wiring, lane, posted);
     }
 

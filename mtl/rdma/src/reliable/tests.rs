@@ -62,7 +62,7 @@ fn deliver<W: Wiring>(kind: Kind, open: Open<W>, forge: impl Fn(u64) -> Vec<u8>)
 
     let Reliable { wiring, station, .. } = &mut *end;
     let lane = station.lane_for(wiring, PEER).unwrap();
-    let path = W::path(&station.links.get(PEER).unwrap().target);
+    let path = wiring.path(lane);
     let posted = station.lanes[lane].queue.send_inline(path, packet.len(), Signal::Always, copy_of(&packet));
     station.account(wiring, lane, posted);
 

@@ -1,8 +1,9 @@
 //! The state of the conversation with one peer.
 
 use super::packet::{FIRST_SEQUENCE, Header, pair_key};
-use crate::address::Address;
-use rustmx_transport::{PeerId, PeerName};
+use crate::routes::Destination;
+use crate::ticker::LONGEST_WAIT;
+use rustmx_transport::PeerId;
 use std::collections::VecDeque;
 
 /// With the fragments of one frame on top, it stays within the 128 packets that an acknowledgement describes.
@@ -51,22 +52,41 @@ pub struct Stash {
     pub fragments: Vec<u8>,
 }
 
+/// What lasts of a conversation while nothing is under way. It is all that an idle peer costs, but for an index entry.
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub token: u64,
+    pub destination: Destination,
+    /// The longest packet.
+    pub mtu: u16,
+    pub next: u32,
+    pub expected: u32,
+    pub window: Window,
+    /// Since a packet last passed either way.
+    pub silent_checks: u8,
+    pub greeted: bool,
+    pub failed: bool,
+}
+
+impl Standing {
+    pub fn new(token: u64, destination: Destination, mtu: u16) -> Self {
+        let (next, expected, window) = (FIRST_SEQUENCE, FIRST_SEQUENCE, Window { size: FIRST_WINDOW, growth: None });
+        Self { token, destination, mtu, next, expected, window, silent_checks: 0, greeted: false, failed: false }
+    }
+}
+
 pub struct Channel<P> {
+    pub standing: Standing,
     pub path: P,
-    pub name: PeerName,
-    /// Known once the engine has connected to the peer, or been given a frame from it.
+    /// Known once the engine has connected to the peer, or been told of it.
     pub peer: Option<PeerId>,
     /// Of the packets that we send.
     pub key: u64,
-    /// The longest packet.
-    pub mtu: u16,
 
-    pub next: u32,
     pub in_flight: u8,
     /// The buffers of the oldest and the newest packet in flight.
     pub oldest: u16,
     pub newest: u16,
-    pub window: Window,
     /// Packets still in flight from when the window was last halved. Their loss does not halve it again.
     pub recovering: u8,
     /// Packets sent since one asked for an acknowledgement.
@@ -77,59 +97,59 @@ pub struct Channel<P> {
     /// Ticks without progress or a reason for that.
     pub silence: u16,
 
-    pub expected: u32,
     pub stash: Option<Box<Stash>>,
-    /// The tick at which an acknowledgement was last due.
-    pub heard_at: Option<u16>,
-
     pub owes_ack: bool,
     /// It is among the channels that each tick visits.
     pub active: bool,
-    pub greeted: bool,
+    /// The last tick that did.
+    pub active_at: u16,
+    /// It is active and greeted, and has not failed.
+    pub ready: bool,
     /// A packet was turned away for want of memory.
     pub refused: bool,
-    pub failed: bool,
 }
 
 impl<P> Channel<P> {
-    pub fn new(path: P, local: &Address, remote: &Address) -> Self {
+    /// `local` is our own token.
+    pub fn new(standing: Standing, path: P, peer: Option<PeerId>, local: u64, now: u16) -> Self {
         Self {
+            standing,
             path,
-            name: remote.name(),
-            peer: None,
-            key: pair_key(local, remote),
-            mtu: local.mtu_bytes().min(remote.mtu_bytes()) as u16,
-            next: FIRST_SEQUENCE,
+            peer,
+            key: pair_key(local, standing.token),
             in_flight: 0,
             oldest: 0,
             newest: 0,
-            window: Window { size: FIRST_WINDOW, growth: None },
             recovering: 0,
             unasked: 0,
             waited: 0,
             wait: FIRST_WAIT,
             silence: 0,
-            expected: FIRST_SEQUENCE,
             stash: None,
-            heard_at: None,
             owes_ack: false,
             active: false,
-            greeted: false,
+            active_at: now,
+            ready: false,
             refused: false,
-            failed: false,
         }
+    }
+
+    /// Whether its peer can no longer be repeating a packet that we have had.
+    pub fn is_quiet(&self, now: u16) -> bool {
+        !self.active && now.wrapping_sub(self.active_at) > 4 * u16::from(LONGEST_WAIT)
     }
 
     /// The sequence number of the oldest packet in flight.
     #[inline(always)]
     pub fn unacknowledged(&self) -> u32 {
-        self.next.wrapping_sub(self.in_flight.into())
+        self.standing.next.wrapping_sub(self.in_flight.into())
     }
 
     /// The header of the next packet, which takes the acknowledgement along.
     #[inline(always)]
     pub fn header(&mut self, flags: u32) -> Header {
         self.owes_ack = false;
-        Header { key: self.key.into(), sequence: self.next.into(), ack: self.expected.into(), flags: flags.into() }
+        let Standing { next, expected, .. } = self.standing;
+        Header { key: self.key.into(), sequence: next.into(), ack: expected.into(), flags: flags.into() }
     }
 }

@@ -4,21 +4,32 @@
 //! that come early and tells which, so only the missing ones are sent again. A timer covers the rest.
 
 use super::channel::Channel;
-use super::packet::{HEADER_LEN, pair_key};
+use super::flights::Flights;
+use super::packet::HEADER_LEN;
+use super::peers::{KEPT_CHANNELS, Peer};
 use crate::Error;
 use crate::address::Address;
+use crate::lookup::Lookup;
+use crate::routes::Destination;
 use hashbrown::HashMap;
-use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, PeerName, PeerTable, Sink};
+use rustmx_transport::{MIN_FRAME_LIMIT, PeerName, PeerTable, Sink};
 use std::collections::VecDeque;
+
+/// The longest short packet. Copying this fixed length takes a few moves, where the true one would take a call.
+pub const SHORT: usize = 60;
+/// Ticks between sweeps for quiet channels: a fraction of the time in which one goes quiet.
+const SWEEP_PERIOD: u16 = 64;
 
 /// Carries datagrams, or loses, repeats and reorders them.
 pub trait Wire {
     type Path;
 
-    /// How many buffers there are. Their numbers start at zero.
+    /// How many buffers there are. Their numbers start at zero, and fit [`Flights`].
     const BUFFERS: u16;
 
-    fn path(&mut self, to: &Address) -> Result<Self::Path, Error>;
+    fn locate(&mut self, to: &Address) -> Result<Destination, Error>;
+
+    fn path(&self, to: Destination, token: u64) -> Self::Path;
 
     /// Words a failure for users.
     fn cause(&self, what: &str) -> String;
@@ -38,33 +49,31 @@ pub trait Wire {
 
     fn send(&mut self, to: &Self::Path, buffer: u16, len: usize, resent: bool);
 
+    /// Whether [`send_short`](Self::send_short) may follow. That needs no other check for room.
+    fn takes_short(&self, to: &Self::Path) -> bool;
+
+    /// Sends what `fill` writes, of [`SHORT`] bytes, and keeps it in `buffer`. Returns its length.
+    fn send_short(&mut self, to: &Self::Path, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize;
+
     /// Sends a short datagram that has no buffer. A `last` one must leave before the wire closes.
     fn send_bare(&mut self, to: &Self::Path, packet: &[u8], last: bool);
 }
 
-/// What we know of the unacknowledged packet in a buffer.
-#[derive(Clone, Copy, Default)]
-pub struct Flight {
-    pub len: u16,
-    /// The buffer of the channel's next packet.
-    pub next: u16,
-    /// If it was resent, the first sequence number to leave after that copy.
-    pub resent_before: Option<u32>,
-}
-
-/// A channel's number.
+/// A channel's number, until the next sweep.
 pub type Index = u32;
 
 pub struct Protocol<W: Wire> {
     pub wire: W,
     pub(super) local: Address,
     pub(super) channels: Vec<Channel<W::Path>>,
-    pub(super) by_peer: PeerTable<Index>,
-    /// By the key of the packets that arrive.
-    pub(super) by_key: HashMap<u64, Index>,
-    pub(super) last_key: Option<(u64, Index)>,
-    /// By buffer.
-    pub(super) flights: Vec<Flight>,
+    pub(super) peers: PeerTable<Peer>,
+    /// Of `peers`.
+    pub(super) by_token: Lookup,
+    /// The channels whose peer has no id yet, by token.
+    pub(super) strangers: HashMap<u64, (Index, PeerName)>,
+    /// Of the last packet to arrive.
+    pub(super) last_key: (u64, Index),
+    pub(super) flights: Flights,
     /// Channels that have packets in flight or owe an acknowledgement, and some that did at the last tick.
     pub(super) active: Vec<Index>,
     pub(super) now: u16,
@@ -78,6 +87,8 @@ pub struct Protocol<W: Wire> {
 }
 
 pub enum News {
+    /// Only that there is such a peer.
+    Met,
     Frame(Box<[u8]>),
     Failed(String),
 }
@@ -92,16 +103,19 @@ pub fn frame_limit(mtu: u16) -> usize {
 }
 
 impl<W: Wire> Protocol<W> {
+    pub(super) const NO_KEY: (u64, Index) = (0, Index::MAX);
+
     pub fn new(wire: W, local: Address) -> Self {
         Self {
             wire,
             local,
-            channels: Vec::new(),
-            by_peer: PeerTable::default(),
-            by_key: HashMap::new(),
-            last_key: None,
-            flights: vec![Flight::default(); W::BUFFERS.into()],
-            active: Vec::new(),
+            channels: Vec::with_capacity(KEPT_CHANNELS),
+            peers: PeerTable::default(),
+            by_token: Lookup::default(),
+            strangers: HashMap::new(),
+            last_key: Self::NO_KEY,
+            flights: Flights::default(),
+            active: Vec::with_capacity(KEPT_CHANNELS),
             now: 0,
             news: VecDeque::new(),
             kept_bytes: 0,
@@ -110,43 +124,6 @@ impl<W: Wire> Protocol<W> {
             retransmissions: 0,
             dropped_packets: 0,
         }
-    }
-
-    /// Returns the longest frame.
-    pub fn connect(&mut self, peer: PeerId, address: &Address) -> Result<usize, Error> {
-        let index = self.channel_to(address)?;
-        if self.by_peer.get(peer).is_some_and(|&known| known != index) {
-            return Err(Error(REOPENED.into()));
-        }
-        self.by_peer.insert(peer, index);
-        let channel = &mut self.channels[index as usize];
-        channel.peer = Some(peer);
-        Ok(frame_limit(channel.mtu))
-    }
-
-    pub(super) fn channel_to(&mut self, address: &Address) -> Result<Index, Error> {
-        let key = pair_key(address, &self.local);
-        if let Some(&index) = self.by_key.get(&key) {
-            return Ok(index);
-        }
-        self.channels.push(Channel::new(self.wire.path(address)?, &self.local, address));
-        let index = self.channels.len() as Index - 1;
-        self.by_key.insert(key, index);
-        Ok(index)
-    }
-
-    /// The engine's id for the channel's peer, unless that peer has an older channel, which then fails.
-    #[cold]
-    pub(super) fn introduce(&mut self, index: Index, identify: impl FnOnce(PeerName) -> PeerId) -> Option<PeerId> {
-        let peer = identify(self.channels[index as usize].name);
-        if let Some(&older) = self.by_peer.get(peer) {
-            self.fail(older, REOPENED);
-            self.channels[index as usize].failed = true;
-            return None;
-        }
-        self.by_peer.insert(peer, index);
-        self.channels[index as usize].peer = Some(peer);
-        Some(peer)
     }
 
     #[inline(always)]
@@ -167,7 +144,7 @@ impl<W: Wire> Protocol<W> {
             match (known.or_else(|| self.introduce(index, |name| sink.identify(name))), news) {
                 (Some(peer), News::Frame(frame)) => _ = sink.frame(peer, &frame),
                 (Some(peer), News::Failed(cause)) => sink.peer_failed(peer, cause),
-                (None, _) => {}
+                (None, _) | (_, News::Met) => {}
             }
         }
         if self.news.is_empty() {
@@ -180,18 +157,21 @@ impl<W: Wire> Protocol<W> {
     #[cold]
     pub(super) fn fail(&mut self, index: Index, cause: &str) {
         let channel = &mut self.channels[index as usize];
-        if std::mem::replace(&mut channel.failed, true) {
+        if std::mem::replace(&mut channel.standing.failed, true) {
             return;
         }
-        channel.owes_ack = false;
+        (channel.owes_ack, channel.ready) = (false, false);
         let early = channel.stash.take().into_iter().flat_map(|stash| stash.early).flatten();
         self.early_bytes -= early.map(|(_, body)| body.len() + KEEPING_COST).sum::<usize>();
-        let in_flight = channel.in_flight;
-        self.retire(index, in_flight);
+        channel.retire(&self.flights, &mut self.wire, channel.in_flight);
         self.news.push_back((index, News::Failed(self.wire.cause(cause))));
     }
 
     pub fn fail_all(&mut self, cause: &str) {
+        let sound = self.peers.iter_mut().filter(|(_, state)| matches!(state, Peer::Resting(rest) if !rest.failed));
+        for peer in sound.map(|(peer, _)| peer).collect::<Vec<_>>() {
+            self.wake(peer);
+        }
         (0..self.channels.len() as Index).for_each(|index| self.fail(index, cause));
     }
 
@@ -208,9 +188,14 @@ impl<W: Wire> Protocol<W> {
             }
             let channel = &mut self.channels[index as usize];
             channel.active = channel.in_flight > 0 || channel.owes_ack;
+            channel.ready &= channel.active;
+            (channel.active_at, channel.standing.silent_checks) = (self.now, 0);
             channel.active
         });
         self.active = active;
+        if self.now.is_multiple_of(SWEEP_PERIOD) {
+            self.sweep();
+        }
     }
 
     /// Sends and asks for acknowledgements without waiting for the timers. Says whether all has been acknowledged.
@@ -234,5 +219,3 @@ impl<W: Wire> Protocol<W> {
         report("dropped_packets", self.dropped_packets);
     }
 }
-
-const REOPENED: &str = "it has closed its transport and opened another";

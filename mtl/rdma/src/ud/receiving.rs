@@ -1,10 +1,9 @@
 //! The receiving half of the UD protocol.
 
-use super::packet::{ACK_NOW, BARE_ACK, BUSY, HEADER_LEN, HELLO, Header, MORE, RESEND, pair_key};
+use super::packet::{ACK_NOW, BARE_ACK, BUSY, HEADER_LEN, HELLO, Header, MORE, RESEND, sender_of};
 use super::protocol::{Index, KEEPING_COST, News, Protocol, Wire, frame_limit};
 use crate::address::Address;
-use crate::ticker::LONGEST_WAIT;
-use rustmx_transport::{Appetite, Sink};
+use rustmx_transport::{Appetite, PeerId, Sink};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Frames kept for a rank that computes. Past this, senders wait, and are told that the rank lives.
@@ -71,23 +70,39 @@ impl Audience for Absent {
 const MALFORMED: &str = "it sent a malformed packet";
 
 impl<W: Wire> Protocol<W> {
+    /// Takes the next frame from the same peer as the last packet, if it needs nothing but counting, for an engine
+    /// that is present. Leaves any other packet alone.
+    #[inline(always)]
+    pub fn receive_plain<'p>(&mut self, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
+        let (header, frame) = Header::ref_from_prefix(packet).ok().filter(|_| packet.len() > HEADER_LEN)?;
+        let (key, index) = self.last_key;
+        let channel = self.channels.get_mut(index as usize).filter(|_| header.key.get() == key)?;
+        let peer = channel.peer.filter(|_| channel.active && !channel.standing.failed && channel.stash.is_none())?;
+        if header.flags.get() != 0 || header.sequence.get() != channel.standing.expected {
+            return None;
+        }
+        (channel.standing.expected, channel.owes_ack) = (channel.standing.expected.wrapping_add(1), true);
+        channel.take_ack(&self.flights, &mut self.wire, header.ack.get());
+        Some((peer, frame))
+    }
+
     #[inline(always)]
     pub fn receive<A: Audience>(&mut self, packet: &[u8], audience: &mut A) {
         let Ok((header, body)) = Header::ref_from_prefix(packet) else { return self.dropped_packets += 1 };
         let index = match self.last_key {
-            Some((key, index)) if key == header.key.get() => index,
+            (key, index) if key == header.key.get() && self.last_key != Self::NO_KEY => index,
             _ => match self.identify(header, body) {
                 Some(index) => index,
                 None => return self.dropped_packets += 1,
             },
         };
-        let current = self.take_ack(index, header.ack.get());
         let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
-        let plain = flags & !ACK_NOW == 0 && !body.is_empty() && channel.stash.is_none() && !channel.failed;
-        if !(A::IS_PRESENT && plain && header.sequence.get() == channel.expected) {
+        let current = channel.take_ack(&self.flights, &mut self.wire, header.ack.get());
+        let plain = flags & !ACK_NOW == 0 && !body.is_empty() && channel.stash.is_none() && !channel.standing.failed;
+        if !(A::IS_PRESENT && plain && header.sequence.get() == channel.standing.expected) {
             return self.receive_slowly(index, header, body, current, audience);
         }
-        channel.expected = channel.expected.wrapping_add(1);
+        channel.standing.expected = channel.standing.expected.wrapping_add(1);
         self.owe_ack(index, flags & ACK_NOW != 0);
         audience.take(self, index, body);
     }
@@ -95,12 +110,13 @@ impl<W: Wire> Protocol<W> {
     #[inline(never)]
     fn identify(&mut self, header: &Header, body: &[u8]) -> Option<Index> {
         let key = header.key.get();
-        let index = self.by_key.get(&key).copied().or_else(|| {
+        let token = sender_of(key, self.local.token.get());
+        let index = self.wake_by_token(token).or_else(|| {
             let hello = Some(body).filter(|_| header.flags.get() & HELLO != 0)?;
-            let from = Address::parse(hello).ok().filter(|from| pair_key(from, &self.local) == key)?;
-            self.local.reaches(&from).and_then(|()| self.channel_to(&from)).ok()
+            let from = Address::parse(hello).ok().filter(|from| from.token.get() == token)?;
+            self.local.reaches(&from).and_then(|()| self.meet(&from)).ok()
         })?;
-        self.last_key = Some((key, index));
+        self.last_key = (key, index);
         Some(index)
     }
 
@@ -115,7 +131,7 @@ impl<W: Wire> Protocol<W> {
         audience: &mut A,
     ) {
         let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
-        if channel.failed {
+        if channel.standing.failed {
             return;
         }
         if flags & BARE_ACK != 0 {
@@ -135,7 +151,7 @@ impl<W: Wire> Protocol<W> {
         if flags & !(ACK_NOW | MORE | HELLO) != 0 || body.is_empty() {
             return self.fail(index, MALFORMED);
         }
-        let ahead = header.sequence.get().wrapping_sub(channel.expected) as usize;
+        let ahead = header.sequence.get().wrapping_sub(channel.standing.expected) as usize;
         let orderly = ahead == 0 && channel.stash.as_ref().is_none_or(|stash| stash.early.is_empty());
         if ahead == 0 && !A::IS_PRESENT && self.kept_bytes >= MOST_KEPT_BYTES {
             if !std::mem::replace(&mut channel.refused, true) {
@@ -173,7 +189,7 @@ impl<W: Wire> Protocol<W> {
 
     fn accept(&mut self, index: Index, flags: u32, body: &[u8], audience: &mut impl Audience) {
         let channel = &mut self.channels[index as usize];
-        channel.expected = channel.expected.wrapping_add(1);
+        channel.standing.expected = channel.standing.expected.wrapping_add(1);
         if flags & HELLO != 0 {
             return;
         }
@@ -182,7 +198,7 @@ impl<W: Wire> Protocol<W> {
         }
         let fragments = &mut channel.stash.get_or_insert_default().fragments;
         fragments.extend_from_slice(body);
-        if fragments.len() > frame_limit(channel.mtu) {
+        if fragments.len() > frame_limit(channel.standing.mtu) {
             self.fail(index, MALFORMED);
         } else if flags & MORE == 0 {
             let frame = std::mem::take(fragments);
@@ -194,7 +210,7 @@ impl<W: Wire> Protocol<W> {
     #[inline(always)]
     fn owe_ack(&mut self, index: Index, now: bool) {
         let channel = &mut self.channels[index as usize];
-        (channel.owes_ack, channel.heard_at) = (!channel.failed, Some(self.now));
+        channel.owes_ack = !channel.standing.failed;
         if !channel.active {
             channel.active = true;
             self.active.push(index);
@@ -212,8 +228,8 @@ impl<W: Wire> Protocol<W> {
     /// Returns false if there was no room.
     fn send_ack(&mut self, index: Index, flags: u32, last: bool) -> bool {
         let channel = &mut self.channels[index as usize];
-        if channel.failed || !self.wire.has_room() {
-            return channel.failed;
+        if channel.standing.failed || !self.wire.has_room() {
+            return channel.standing.failed;
         }
         let early = channel.stash.iter().flat_map(|stash| &stash.early);
         let arrived = early.rev().fold(0_u128, |arrived, packet| arrived << 1 | u128::from(packet.is_some()));
@@ -236,8 +252,7 @@ impl<W: Wire> Protocol<W> {
     /// The channels to [`acknowledge_for_good`](Self::acknowledge_for_good) before closing: those whose peer may
     /// still be repeating a packet.
     pub fn farewells(&self) -> Vec<Index> {
-        let recent = |heard_at: u16| self.now.wrapping_sub(heard_at) <= 4 * u16::from(LONGEST_WAIT);
-        let channels = (0..).zip(&self.channels).filter(|(_, channel)| channel.heard_at.is_some_and(recent));
+        let channels = (0..).zip(&self.channels).filter(|(_, channel)| !channel.is_quiet(self.now));
         channels.map(|(index, _)| index).collect::<Vec<_>>().repeat(FAREWELLS)
     }
 

@@ -1,10 +1,11 @@
 //! The sending half of the UD protocol.
 
-use super::channel::{FIRST_WAIT, SMALLEST_WINDOW};
+use super::channel::SMALLEST_WINDOW;
 use super::packet::{ACK_NOW, HEADER_LEN, HELLO, MORE};
-use super::protocol::{Flight, Index, Protocol, Wire};
+use super::peers::Peer;
+use super::protocol::{Index, Protocol, SHORT, Wire};
 use crate::driver::copy_of;
-use crate::ticker::{LONGEST_WAIT, PATIENCE, TICK};
+use crate::ticker::{CHECKS_PER_PROBE, LONGEST_WAIT, PATIENCE, TICK};
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, SendError};
 use zerocopy::IntoBytes;
 
@@ -22,18 +23,49 @@ impl<W: Wire> Protocol<W> {
         max_len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
-        let index = *self.by_peer.get(to).ok_or(SendError::PeerFailed)?;
+        if max_len <= SHORT - HEADER_LEN
+            && let Some(&Peer::Awake { channel, .. }) = self.peers.get(to)
+            && let Some(channel) = self.channels.get_mut(channel as usize)
+            && channel.ready
+            && channel.in_flight < channel.standing.window.size
+            && self.wire.spare_buffers() > Self::SCARCE
+            && self.wire.takes_short(&channel.path)
+        {
+            let (buffer, flags) = (self.wire.take_buffer(), channel.ask(false));
+            let header = channel.header(flags);
+            let len = self.wire.send_short(
+                &channel.path,
+                buffer,
+                #[inline(always)]
+                |packet| header.write(&mut packet[..HEADER_LEN + max_len], fill),
+            );
+            channel.launch(&mut self.flights, buffer, len);
+            return Ok(());
+        }
+        let mut fill = Some(fill);
+        self.send_any(to, max_len, &mut |space| fill.take().map_or(0, |fill| fill(space)))
+    }
+
+    /// Takes any frame that is not short, and now and then one that is.
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        to: PeerId,
+        max_len: usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
+        let index = self.wake(to).ok_or(SendError::PeerFailed)?;
         let channel = &self.channels[index as usize];
-        if channel.failed {
+        if channel.standing.failed {
             return Err(SendError::PeerFailed);
         }
         let spare = self.wire.spare_buffers();
         let has_buffers = spare > Self::SCARCE || (spare >= BUFFERS_PER_FRAME && channel.in_flight < SMALLEST_WINDOW);
-        if !has_buffers || channel.in_flight >= channel.window.size || !self.wire.has_room() {
+        if !has_buffers || channel.in_flight >= channel.standing.window.size || !self.wire.has_room() {
             self.hurry(index);
             return Err(SendError::Full);
         }
-        if !channel.greeted || HEADER_LEN + max_len > channel.mtu.into() {
+        if !channel.standing.greeted || HEADER_LEN + max_len > channel.standing.mtu.into() {
             self.send_slowly(index, max_len, fill);
         } else {
             self.send_packet(index, 0, max_len, fill);
@@ -44,10 +76,9 @@ impl<W: Wire> Protocol<W> {
     #[cold]
     fn send_slowly(&mut self, index: Index, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
         let channel = &mut self.channels[index as usize];
-        let room = usize::from(channel.mtu) - HEADER_LEN;
-        if !std::mem::replace(&mut channel.greeted, true) {
-            let local = self.local;
-            self.send_bytes(index, HELLO, local.as_bytes());
+        let room = usize::from(channel.standing.mtu) - HEADER_LEN;
+        if !channel.standing.greeted {
+            self.greet(index, 0);
         }
         let mut frame = vec![0; max_len];
         let len = fill(&mut frame);
@@ -58,34 +89,45 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
+    fn greet(&mut self, index: Index, flags: u32) {
+        self.channels[index as usize].standing.greeted = true;
+        let local = self.local;
+        self.send_bytes(index, HELLO | flags, local.as_bytes());
+    }
+
+    /// Probes a peer that has been silent for some checks. The probe is a packet like any other, which the peer's
+    /// thread acknowledges and does not keep, so the timer finds out the rest.
+    pub fn check(&mut self, peer: PeerId) {
+        let standing = match self.peers.get_mut(peer) {
+            Some(Peer::Resting(standing)) => standing,
+            Some(&mut Peer::Awake { channel, .. }) => &mut self.channels[channel as usize].standing,
+            None => return,
+        };
+        standing.silent_checks = standing.silent_checks.saturating_add(1);
+        if standing.silent_checks >= CHECKS_PER_PROBE
+            && !standing.failed
+            && self.wire.spare_buffers() > Self::SCARCE
+            && self.wire.has_room()
+            && let Some(index) = self.wake(peer)
+            && !self.channels[index as usize].active
+        {
+            self.greet(index, ACK_NOW);
+        }
+    }
+
     fn send_bytes(&mut self, index: Index, flags: u32, body: &[u8]) {
         self.send_packet(index, flags, body.len(), copy_of(body));
     }
 
     #[inline(always)]
-    fn send_packet(&mut self, index: Index, mut flags: u32, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
+    fn send_packet(&mut self, index: Index, flags: u32, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
         let channel = &mut self.channels[index as usize];
-        // Ask four times a window, but not of a peer whose replies acknowledge as we go.
-        channel.unasked = channel.unasked.min(channel.in_flight) + 1;
-        if channel.unasked > channel.window.size / 4 || self.wire.spare_buffers() <= Self::SCARCE {
-            channel.unasked = 0;
-            flags |= ACK_NOW;
-        }
+        let flags = flags | channel.ask(self.wire.spare_buffers() <= Self::SCARCE);
         let buffer = self.wire.take_buffer();
-        let (header, body) = self.wire.buffer(buffer, HEADER_LEN + max_len).split_at_mut(HEADER_LEN);
-        header.copy_from_slice(channel.header(flags).as_bytes());
-        let len = HEADER_LEN + fill(body);
+        let len = channel.header(flags).write(self.wire.buffer(buffer, HEADER_LEN + max_len), fill);
         self.wire.send(&channel.path, buffer, len, false);
-
-        self.flights[usize::from(buffer)] = Flight { len: len as u16, next: 0, resent_before: None };
-        if channel.in_flight == 0 {
-            channel.oldest = buffer;
-        } else {
-            self.flights[usize::from(channel.newest)].next = buffer;
-        }
-        channel.newest = buffer;
-        channel.in_flight += 1;
-        channel.next = channel.next.wrapping_add(1);
+        channel.launch(&mut self.flights, buffer, len);
+        channel.ready = true;
         if !channel.active {
             channel.active = true;
             self.active.push(index);
@@ -102,35 +144,6 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    /// Takes the cumulative acknowledgement of a packet that arrived. Returns false if it is stale.
-    #[inline(always)]
-    pub(super) fn take_ack(&mut self, index: Index, ack: u32) -> bool {
-        let channel = &mut self.channels[index as usize];
-        let count = ack.wrapping_sub(channel.unacknowledged());
-        if count > channel.in_flight.into() {
-            return false;
-        }
-        if count > 0 {
-            (channel.waited, channel.wait, channel.silence) = (0, FIRST_WAIT, 0);
-            channel.recovering = channel.recovering.saturating_sub(count as u8);
-            channel.window.grow(count as u8);
-            self.retire(index, count as u8);
-        }
-        true
-    }
-
-    /// Frees the `count` oldest packets in flight.
-    #[inline(always)]
-    pub(super) fn retire(&mut self, index: Index, count: u8) {
-        let channel = &mut self.channels[index as usize];
-        channel.in_flight -= count;
-        for _ in 0..count {
-            let flight = self.flights[usize::from(channel.oldest)];
-            self.wire.free_buffer(channel.oldest, flight.resent_before.is_some());
-            channel.oldest = flight.next;
-        }
-    }
-
     /// Resends what the peer lacks: each packet that a later one has overtaken or, if it was `refused`, all.
     /// Bit `n` of `arrived` stands for the `n`th packet in flight.
     #[inline(never)]
@@ -140,7 +153,7 @@ impl<W: Wire> Protocol<W> {
         let reach = if refused { u128::BITS } else { u128::BITS - arrived.leading_zeros() };
         let mut lost = false;
         for place in 0..reach.min(channel.in_flight.into()) {
-            let flight = self.flights[usize::from(buffer)];
+            let flight = self.flights[buffer];
             // A copy is lost in its turn once a packet that left after it has arrived.
             let overtaken = flight.resent_before.is_none_or(|later| later.wrapping_sub(first) < reach);
             if arrived >> place & 1 == 0 && (overtaken || refused) {
@@ -158,14 +171,14 @@ impl<W: Wire> Protocol<W> {
         let channel = &mut self.channels[index as usize];
         if channel.recovering == 0 {
             channel.recovering = channel.in_flight;
-            channel.window.halve();
+            channel.standing.window.halve();
         }
     }
 
     fn resend(&mut self, index: Index, buffer: u16) {
         if self.wire.has_room() {
-            let (channel, flight) = (&self.channels[index as usize], &mut self.flights[usize::from(buffer)]);
-            flight.resent_before = Some(channel.next);
+            let (channel, flight) = (&self.channels[index as usize], &mut self.flights[buffer]);
+            flight.resent_before = Some(channel.standing.next);
             self.wire.send(&channel.path, buffer, flight.len.into(), true);
             self.retransmissions += 1;
         }
@@ -188,7 +201,7 @@ impl<W: Wire> Protocol<W> {
         let (first, oldest, newest) = (channel.unacknowledged(), channel.oldest, channel.newest);
         let mut buffer = oldest;
         for place in 0..channel.in_flight {
-            let flight = &mut self.flights[usize::from(buffer)];
+            let flight = &mut self.flights[buffer];
             flight.resent_before = flight.resent_before.map(|_| first.wrapping_add(place.into()));
             buffer = flight.next;
         }

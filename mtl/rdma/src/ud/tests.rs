@@ -1,11 +1,13 @@
 //! The UD protocol on a simulated wire, in ticks.
 
 use super::packet::{FIRST_SEQUENCE, HEADER_LEN, Header, pair_key};
-use super::protocol::{Protocol, Wire};
+use super::peers::Peer;
+use super::protocol::{Protocol, SHORT, Wire};
 use super::receiving::{Absent, MOST_KEPT_BYTES, Present};
 use crate::address::Address;
 use crate::address::tests::{example, seeded};
-use crate::ticker::PATIENCE;
+use crate::routes::Destination;
+use crate::ticker::{CHECKS_PER_PROBE, PATIENCE};
 use crate::{Error, Service};
 use fastrand::Rng;
 use proptest::prelude::*;
@@ -22,8 +24,14 @@ impl Wire for Paper {
     type Path = usize;
     const BUFFERS: u16 = 256;
 
-    fn path(&mut self, to: &Address) -> Result<usize, Error> {
-        Ok(to.name.get() as usize)
+    fn locate(&mut self, to: &Address) -> Result<Destination, Error> {
+        let mut destination = Destination::default();
+        destination.queue = to.queue.get();
+        Ok(destination)
+    }
+
+    fn path(&self, to: Destination, _: u64) -> usize {
+        to.queue as usize
     }
 
     fn cause(&self, what: &str) -> String {
@@ -55,6 +63,16 @@ impl Wire for Paper {
         if self.has_room() {
             self.outbox.push((*to, self.buffers[usize::from(buffer)][..len].to_vec()));
         }
+    }
+
+    fn takes_short(&self, _: &usize) -> bool {
+        self.has_room()
+    }
+
+    fn send_short(&mut self, to: &usize, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        let len = fill(self.buffer(buffer, SHORT));
+        self.send(to, buffer, len, false);
+        len
     }
 
     fn send_bare(&mut self, to: &usize, packet: &[u8], _: bool) {
@@ -121,6 +139,7 @@ impl World {
         let address = self.ranks[to].protocol.local;
         let rank = &mut self.ranks[from];
         let limit = rank.protocol.connect(PeerId(to as u32), &address).unwrap();
+        let limit = if random_len && self.random.bool() { SHORT - HEADER_LEN } else { limit };
         let len = if random_len { self.random.usize(1..=limit) } else { limit };
         rank.protocol.send_with(PeerId(to as u32), self.random.usize(len..=limit), |space| {
             self.random.fill(&mut space[..len]);
@@ -146,6 +165,8 @@ impl World {
             }
             if rank.computing || rank.protocol.has_news() {
                 rank.protocol.receive(&packet, &mut Absent);
+            } else if let Some((peer, frame)) = rank.protocol.receive_plain(&packet) {
+                rank.engine.frame(peer, frame);
             } else {
                 rank.protocol.receive(&packet, &mut Present::new(&mut rank.engine));
             }
@@ -189,14 +210,22 @@ fn every_byte_arrives_in_order_under_loss_duplication_and_reordering() {
                 assert_ne!(world.send(pair / 3, pair % 3, true), Err(SendError::PeerFailed));
             }
             world.ranks[pair % 3].computing = world.random.u8(..4) == 0;
-            if world.random.bool() { world.hop() } else { world.run(1) }
+            // Now and then, some peers have time to rest while others mend their losses.
+            match world.random.u8(..100) {
+                0 => world.run(300),
+                1..50 => world.run(1),
+                _ => world.hop(),
+            }
         }
         // From here on, only timers mend what is lost.
         world.ranks.iter_mut().for_each(|rank| rank.computing = false);
         world.run(PATIENCE);
         world.assert_all_delivered();
-        let protocol = &world.ranks[0].protocol;
-        assert!(protocol.retransmissions > 0 && protocol.channels.iter().all(|channel| channel.next < FIRST_SEQUENCE));
+        let protocol = &mut world.ranks[0].protocol;
+        let has_wrapped = |(_, peer): (_, &mut Peer)| matches!(peer, Peer::Resting(rest) if rest.next < FIRST_SEQUENCE);
+        assert!(
+            protocol.retransmissions > 0 && protocol.channels.is_empty() && protocol.peers.iter_mut().all(has_wrapped)
+        );
     }
 }
 
@@ -228,7 +257,7 @@ fn a_peer_that_is_only_slow_does_not_shrink_the_window() {
         world.run(2);
     }
     world.assert_all_delivered();
-    assert_eq!(world.ranks[0].protocol.channels[0].window.size, 120);
+    assert_eq!(world.ranks[0].protocol.channels[0].standing.window.size, 120);
 }
 
 #[test]
@@ -264,6 +293,45 @@ fn a_dead_peer_fails_on_time_and_alone() {
 }
 
 #[test]
+fn probes_are_rare_and_fail_only_the_dead() {
+    let mut world = World::new(8, 0, 3);
+    world.send(0, 2, true).unwrap();
+    let stranger = world.ranks[1].protocol.local;
+    world.ranks[0].protocol.connect(PeerId(1), &stranger).unwrap();
+    world.run(PATIENCE);
+    (world.ranks[1].computing, world.ranks[2].dead) = (true, true);
+    let (mut probes, mut failed_after) = (0, None);
+    for second in 1..=600 {
+        world.ranks[0].protocol.check(PeerId(1));
+        probes += world.ranks[0].protocol.wire.outbox.iter().filter(|(to, _)| *to == 1).count();
+        world.ranks[0].protocol.check(PeerId(2));
+        world.run(100);
+        failed_after = failed_after.or(world.ranks[0].engine.failures.first().map(|&(peer, _)| (peer, second)));
+    }
+    assert_eq!((probes, failed_after), (600 / usize::from(CHECKS_PER_PROBE), Some((PeerId(2), 25))));
+    assert_eq!((world.ranks[0].engine.failures.len(), world.ranks[1].protocol.kept_bytes), (1, 0));
+
+    // A stranger that has only probed comes to rest like any other peer.
+    world.ranks[1].computing = false;
+    world.run(600);
+    assert!(world.ranks[..2].iter().all(|rank| rank.protocol.channels.is_empty()));
+}
+
+#[test]
+fn a_wire_that_stops_fails_resting_peers_once() {
+    let mut world = World::new(9, 0, 3);
+    world.send(0, 1, true).unwrap();
+    for _ in 0..2 {
+        world.run(300);
+        assert!(world.ranks[0].protocol.channels.is_empty());
+        world.ranks[0].protocol.fail_all("stopped");
+    }
+    world.hop();
+    assert_eq!(world.ranks[0].engine.failures, [(PeerId(1), "stopped".into())]);
+    assert_eq!(world.send(0, 1, true), Err(SendError::PeerFailed));
+}
+
+#[test]
 fn packets_for_an_earlier_owner_of_the_queue_pair_are_dropped() {
     let mut world = World::new(4, 0, 3);
     world.send(0, 1, true).unwrap();
@@ -296,7 +364,7 @@ proptest! {
         let mut world = World::new(6, 0, 1);
         world.ranks[1].dead = true;
         (0..8).for_each(|turn| world.send(0, 1 + turn % 2, true).unwrap());
-        let key = pair_key(&world.ranks[1].protocol.local, &world.ranks[0].protocol.local).into();
+        let key = pair_key(world.ranks[1].protocol.local.token.get(), world.ranks[0].protocol.local.token.get()).into();
         for (sequence, ack, flags, len, byte, with_header) in packets {
             let (sequence, ack) = ((FIRST_SEQUENCE + sequence % (ack * 12 + 1)).into(), (FIRST_SEQUENCE + ack).into());
             let header = Header { key, sequence, ack, flags: (flags >> (byte % 5)).into() };

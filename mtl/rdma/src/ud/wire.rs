@@ -1,15 +1,13 @@
 //! The card as the UD protocol's wire.
 
-use super::channel::Channel;
-use super::protocol::Wire;
+use super::flights::MOST_BUFFERS;
+use super::protocol::{SHORT, Wire};
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::buffers::Pool;
-use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, copy_of, mlx5::Mlx5};
+use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, copy_of};
+use crate::routes::{Destination, Routes};
 use crate::{Error, datagram};
-
-/// The longest short send. Copying this fixed length takes a few moves, where the true one would take a call.
-const SHORT: usize = 60;
 
 pub struct Card<D: Driver> {
     queue: D::Queue,
@@ -18,6 +16,7 @@ pub struct Card<D: Driver> {
     resent_until: Vec<Position>,
     /// Buffers whose packet has arrived, but which the card may still read. Reused, one would tear that copy.
     cooling: Vec<u16>,
+    routes: Routes<D>,
     adapter: Adapter,
     /// Why the queue pair has stopped.
     pub fault: Option<Fault>,
@@ -26,7 +25,8 @@ pub struct Card<D: Driver> {
 impl<D: Driver> Card<D> {
     pub fn new(adapter: Adapter, queue: D::Queue) -> Result<Self, Error> {
         let pool = Pool::new(&adapter.context, Self::BUFFERS, adapter.address.mtu_bytes())?;
-        Ok(Self { queue, pool, resent_until: vec![0; Self::BUFFERS.into()], cooling: Vec::new(), adapter, fault: None })
+        let resent_until = vec![0; Self::BUFFERS.into()];
+        Ok(Self { queue, pool, resent_until, cooling: Vec::new(), routes: Routes::new(), adapter, fault: None })
     }
 
     #[inline(always)]
@@ -44,24 +44,6 @@ impl<D: Driver> Card<D> {
         self.pool.free.extend(cooled);
     }
 
-    /// Takes whatever the short path does not.
-    #[inline(never)]
-    fn send_slowly(&mut self, to: &D::Path, buffer: u16, len: usize, resent: bool) {
-        if !self.has_room() {
-            return;
-        }
-        let signal = if resent { Signal::Always } else { Signal::Seldom };
-        let posted = match len <= INLINE_ADDRESSED {
-            true => self.queue.send_inline(Some(to), len, signal, copy_of(self.pool.buffers.bytes(buffer.into(), len))),
-            false => self.queue.send(Some(to), self.pool.buffers.segment(buffer.into(), len), signal),
-        };
-        self.queue.book(Some(Signal::Seldom));
-        self.note(posted);
-        if resent {
-            self.resent_until[usize::from(buffer)] = self.queue.cursors().head;
-        }
-    }
-
     /// The inbox and the wire share the queue pair, so it must let go of their buffers before either is dropped.
     pub fn stop(&mut self) {
         self.queue.stop();
@@ -76,11 +58,14 @@ impl<D: Driver> Card<D> {
 impl<D: Driver> Wire for Card<D> {
     type Path = D::Path;
 
-    /// 2 MiB at the largest MTU: the full windows of three peers, and some for every other.
-    const BUFFERS: u16 = 512;
+    const BUFFERS: u16 = MOST_BUFFERS;
 
-    fn path(&mut self, to: &Address) -> Result<D::Path, Error> {
-        datagram::path::<D>(&self.adapter, to)
+    fn locate(&mut self, to: &Address) -> Result<Destination, Error> {
+        self.routes.locate(&self.adapter, to)
+    }
+
+    fn path(&self, to: Destination, token: u64) -> D::Path {
+        self.routes.path(to, datagram::path_key(token))
     }
 
     fn cause(&self, what: &str) -> String {
@@ -113,25 +98,48 @@ impl<D: Driver> Wire for Card<D> {
         if cooling { &mut self.cooling } else { &mut self.pool.free }.push(buffer);
     }
 
-    #[inline(always)]
     fn send(&mut self, to: &D::Path, buffer: u16, len: usize, resent: bool) {
-        if resent || len > SHORT || !self.queue.takes_short(Some(to), SHORT) {
-            return self.send_slowly(to, buffer, len, resent);
+        if !self.has_room() {
+            return;
         }
-        let packet = self.pool.buffers.bytes(buffer.into(), SHORT);
-        self.queue.send_short(Some(to), SHORT, Signal::Seldom, |space| {
-            space.copy_from_slice(packet);
-            len
-        });
+        let signal = if resent { Signal::Always } else { Signal::Seldom };
+        let posted = match len <= INLINE_ADDRESSED {
+            true => self.queue.send_inline(Some(to), len, signal, copy_of(self.pool.buffers.bytes(buffer.into(), len))),
+            false => self.queue.send(Some(to), self.pool.buffers.segment(buffer.into(), len), signal),
+        };
+        self.queue.book(true);
+        self.note(posted);
+        if resent {
+            self.resent_until[usize::from(buffer)] = self.queue.cursors().head;
+        }
+    }
+
+    #[inline(always)]
+    fn takes_short(&self, to: &D::Path) -> bool {
+        self.queue.takes_short(Some(to), SHORT)
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, to: &D::Path, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        let (kept, mut len) = (self.pool.buffers.bytes_mut(buffer.into(), SHORT), 0);
+        self.queue.send_short(
+            Some(to),
+            SHORT,
+            Signal::Seldom,
+            #[inline(always)]
+            |packet| {
+                len = fill(packet);
+                kept.copy_from_slice(packet);
+                len
+            },
+        );
+        len
     }
 
     fn send_bare(&mut self, to: &D::Path, packet: &[u8], last: bool) {
         let signal = if last { Signal::Always } else { Signal::Seldom };
         let posted = self.queue.send_inline(Some(to), packet.len(), signal, copy_of(packet));
-        self.queue.book(Some(Signal::Seldom));
+        self.queue.book(true);
         self.note(posted);
     }
 }
-
-// What an idle peer costs, but for its entries in the two indices.
-const _: () = assert!(size_of::<Channel<<Mlx5 as Driver>::Path>>() <= 120);

@@ -1,6 +1,6 @@
 //! Several ranks in one thread, which send each other frames whose every byte is checked.
 
-use rustmx_rdma::{Kind, Port, Rdma, Service, Settings, ports};
+use rustmx_rdma::{Glance, Kind, Port, Rdma, Service, Settings, ports};
 use rustmx_transport::{
     Appetite, Exposure, PeerId, PeerName, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink, Transport,
 };
@@ -85,6 +85,16 @@ pub struct Rank {
 impl Rank {
     pub fn rdma(&mut self) -> &mut Rdma {
         self.rdma.as_mut().unwrap()
+    }
+
+    /// Odd ranks are polled as the busiest endpoint of a process is, and even ones as its others are.
+    fn poll(&mut self) -> usize {
+        let Some(rdma) = &mut self.rdma else { return 0 };
+        match if self.engine.rank % 2 == 1 { rdma.glance(&mut self.engine) } else { Glance::More(0) } {
+            Glance::Nothing => 0,
+            Glance::Frame => 1,
+            Glance::More(frames) => frames + rdma.poll(&mut self.engine),
+        }
     }
 
     pub fn counter(&self, wanted: &str) -> u64 {
@@ -175,7 +185,13 @@ impl Job {
 
     pub fn poll(&mut self) -> usize {
         let awake = self.ranks.iter_mut().filter(|rank| !rank.computing);
-        awake.filter_map(|rank| Some(rank.rdma.as_mut()?.poll(&mut rank.engine))).sum()
+        awake.map(Rank::poll).sum()
+    }
+
+    /// As the engine does once a second while `waiter` waits for `peer`.
+    pub fn check(&mut self, waiter: usize, peer: usize) {
+        self.route(waiter, peer);
+        self.ranks[waiter].rdma().check(id(peer));
     }
 
     #[track_caller]

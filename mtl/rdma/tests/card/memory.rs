@@ -1,9 +1,10 @@
-//! Mappings that tests can replace and protect, and a count of allocations.
+//! Mappings that tests can replace and protect, a count of allocations, and a ban on system calls.
 
 use rustmx_transport::Region;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 pub struct Mapping(Region);
 
@@ -74,6 +75,20 @@ pub fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
         }
     }
     status == 0
+}
+
+/// A system call by this thread during `work` ends the process with SIGSYS. Linux offers that only on x86-64.
+pub fn without_system_calls<T>(work: impl FnOnce() -> T) -> T {
+    const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
+    static BLOCKED: AtomicBool = AtomicBool::new(false);
+    if cfg!(target_arch = "x86_64") {
+        // SAFETY: the selector is static, and holds 0 or 1.
+        assert_eq!(unsafe { libc::prctl(PR_SET_SYSCALL_USER_DISPATCH, 1_u64, 0_u64, 0_u64, BLOCKED.as_ptr()) }, 0);
+    }
+    BLOCKED.store(true, SeqCst);
+    let result = work();
+    BLOCKED.store(false, SeqCst);
+    result
 }
 
 thread_local!(pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });

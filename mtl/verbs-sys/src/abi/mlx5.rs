@@ -82,7 +82,10 @@ c_structs! {
     struct mlx5_wqe_av {
         key: u64,
         dqp_dct: u32,
-        _route: [u8; 36],
+        stat_rate_sl: u8,
+        fl_mlid: u8,
+        rlid: u16,
+        _global: [u8; 32],
     }
 
     struct mlx5_wqe_raddr_seg {

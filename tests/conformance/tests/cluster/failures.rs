@@ -15,9 +15,15 @@ const LOSES_ITS_PORT: u32 = 2;
 const DIES_BEFORE_A_WORD: u32 = 3;
 const COMPUTES: u32 = 4;
 const LIVES: u32 = 5;
+/// With the envelope of a synchronous send, and nothing else on its way.
+const DIES_AWAITED: u32 = 6;
+const COMPUTES_AWAITED: u32 = 7;
 
 /// Seconds for a peer that has been talked to, and for one that has not: twice the manual's, for a busy machine.
 const LIMITS: [(&str, u64, u64); 3] = [("rc_mlx5", 20, 40), ("dc_mlx5", 20, 20), ("ud_mlx5", 40, 40)];
+
+/// What a wait with nothing outstanding adds.
+const PROBE_SECONDS: u64 = 6;
 
 fn await_failure(job: &mut Job<Cluster>, op: Op, deadline: Instant) -> String {
     loop {
@@ -30,13 +36,24 @@ fn await_failure(job: &mut Job<Cluster>, op: Op, deadline: Instant) -> String {
     }
 }
 
-fn lose_three_peers(transports: &str, own_port: usize, [known, unknown]: [u64; 2]) {
+fn lose_peers(transports: &str, own_port: usize, [known, unknown]: [u64; 2]) {
     let (shared, own) = ([0], [own_port]);
     let on = |rank| Node { transports, ..node(if rank == LOSES_ITS_PORT { &own } else { &shared }) };
-    let mut job = job(&(0..=LIVES).map(on).collect::<Vec<_>>());
+    let mut job = job(&(0..=COMPUTES_AWAITED).map(on).collect::<Vec<_>>());
     for peer in [DIES, LOSES_ITS_PORT, COMPUTES] {
         pass(&mut job, 0, peer, 8);
     }
+    pass(&mut job, 0, DIES_AWAITED, 8);
+    job.mode = Mode::Synchronous;
+    let (orphan, awaited) = (job.send(0, DIES_AWAITED, 3, b"x"), job.receive(0, COMPUTES_AWAITED, 3, 4));
+    pass(&mut job, 0, DIES_AWAITED, 8);
+    job.mode = Mode::Standard;
+    // Lets the last acknowledgement arrive.
+    for _ in 0..30 {
+        (0..200).for_each(|_| _ = job.engine(0).progress());
+        thread::sleep(Duration::from_millis(10));
+    }
+    job.kill(DIES_AWAITED);
     job.kill(DIES);
     job.kill(DIES_BEFORE_A_WORD);
     control(&format!("port-down mlx5_{own_port}"));
@@ -67,6 +84,12 @@ fn lose_three_peers(transports: &str, own_port: usize, [known, unknown]: [u64; 2
         await_failure(&mut job, later, Instant::now() + Duration::from_secs(1));
     }
 
+    let cause = await_failure(&mut job, orphan, start + Duration::from_secs(known + 2 * PROBE_SECONDS));
+    assert!(cause.starts_with(&format!("rank {DIES_AWAITED} has failed: {transports}")), "{cause}");
+    eprintln!("{transports}: rank {DIES_AWAITED} had failed after {:.1?}", start.elapsed());
+    job.send(COMPUTES_AWAITED, 0, 3, b"late");
+    job.expect(awaited, COMPUTES_AWAITED, 3, b"late");
+
     // The busy rank has now been silent for longer than any of the dead.
     job.kill(LOSES_ITS_PORT);
     for message in &flood {
@@ -82,7 +105,7 @@ model_tests! {
     fn the_lost_fail_in_time_while_the_busy_and_the_living_go_on() {
         thread::scope(|scope| {
             for (own_port, (transports, known, unknown)) in (1..).zip(LIMITS) {
-                scope.spawn(move || lose_three_peers(transports, own_port, [known, unknown]));
+                scope.spawn(move || lose_peers(transports, own_port, [known, unknown]));
             }
         });
     }

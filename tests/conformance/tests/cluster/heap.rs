@@ -1,15 +1,13 @@
 //! Counts the bytes that Rust's allocations hold.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
-thread_local! {
-    static HELD: Cell<isize> = const { Cell::new(0) };
-}
+static HELD: AtomicIsize = AtomicIsize::new(0);
 
-/// What this thread has allocated, less what it has freed.
+/// What all threads have allocated, less what they have freed. Under the model, a test has a process to itself.
 pub fn held() -> isize {
-    HELD.get()
+    HELD.load(Relaxed)
 }
 
 struct Counting;
@@ -20,13 +18,13 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: each call passes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.set(HELD.get() + layout.size() as isize);
+        HELD.fetch_add(layout.size() as isize, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        HELD.set(HELD.get() - layout.size() as isize);
+        HELD.fetch_sub(layout.size() as isize, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(start, layout) }
     }

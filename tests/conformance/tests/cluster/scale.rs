@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use rustmx::internal::Router;
-use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome};
+use rustmx_conformance::Names;
+use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, Pattern};
 use rustmx_transport::{Directory, PeerId, PeerName, Route, SendError, Sink, Transport, Unreachable};
 
 use crate::heap;
@@ -17,9 +20,9 @@ const SERVICES: [(&str, &[usize]); 2] = [("DC", &[0]), ("UD", &[1])];
 /// A name that shows where in an address the name is.
 const TEMPLATE: u64 = 0x1122_3344_5566_7788;
 /// The manual's limit for a peer that has been used, counting the tables' room to grow.
-const MOST_PER_USED_PEER: isize = 512;
+const MOST_PER_USED_PEER: isize = 128;
 
-/// Makes every rank's address from one real one.
+/// Makes every rank's address from one real one, as if each had a node to itself.
 struct Multitude {
     template: Vec<u8>,
     look_ups: Arc<AtomicUsize>,
@@ -33,6 +36,8 @@ impl Directory for Multitude {
             address[at..at + 8].copy_from_slice(&name.0.to_le_bytes());
             // An RDMA address has its token before its name, and UD tells peers apart by their tokens.
             address[at - 8..at - 4].copy_from_slice(&(name.0 as u32).to_le_bytes());
+            // Its LID comes before those. There are 49,151 of them.
+            address[at - 20..at - 18].copy_from_slice(&(1 + (name.0 % 0xbfff) as u16).to_le_bytes());
         }
         Ok(address)
     }
@@ -81,6 +86,42 @@ fn on_the_card() -> [usize; 2] {
     ["qps", "registered_bytes"].map(counter)
 }
 
+/// Each rank sends to those that are `distances` ahead of it, and hears from them. Then all idle.
+fn talk(ranks: &mut [Engine<Router, Vec<u8>>], distances: std::ops::Range<usize>) {
+    let (size, start) = (ranks.len(), Instant::now());
+    for distance in distances {
+        for (rank, engine) in ranks.iter_mut().enumerate() {
+            for other in [rank + distance, rank + size - distance].map(|other| (other % size) as u32) {
+                let peer = engine.peer(PeerName(other.into()));
+                engine.receive(Pattern { context: 0, source: other, tag: 0 }, vec![0; 5000]);
+                engine.send(
+                    peer,
+                    Envelope { context: 0, source: rank as u32, tag: 0 },
+                    Mode::Synchronous,
+                    vec![1; 5000],
+                );
+            }
+        }
+        let mut unfinished = 4 * size;
+        while unfinished > 0 {
+            assert!(start.elapsed() < Duration::from_secs(120), "no end in sight");
+            for engine in &mut *ranks {
+                engine.progress();
+                while let Some(completion) = engine.next_completion() {
+                    assert!(matches!(completion.outcome, Outcome::Sent | Outcome::Received(_)));
+                    unfinished -= 1;
+                }
+            }
+            std::thread::yield_now();
+        }
+    }
+    // A UD peer rests within 3 s of its last packet.
+    for _ in 0..400 {
+        ranks.iter_mut().for_each(|engine| (0..20).for_each(|_| _ = engine.progress()));
+        sleep(Duration::from_millis(10));
+    }
+}
+
 model_tests! {
     #[on(CARDS)]
     fn a_peer_that_is_never_used_costs_nothing() {
@@ -114,6 +155,25 @@ model_tests! {
             let each = (heap::held() - before) / job_size as isize;
             eprintln!("{service}: {each} bytes for each used peer of {job_size}");
             assert_eq!((look_ups.load(Relaxed), on_the_card()), (job_size - 1, card));
+            assert!(each <= MOST_PER_USED_PEER);
+        }
+    }
+
+    #[on(CARDS)]
+    fn a_peer_that_has_gone_idle_after_real_traffic_costs_no_more() {
+        const RANKS: usize = 29;
+        for (service, devices) in SERVICES {
+            let routers: Vec<_> = (0..RANKS as u64).map(|rank| Node { job_size: 100_000, ..node(devices) }.open(rank)).collect();
+            let names = Names(Arc::new(routers.iter().map(Transport::address).collect()));
+            let engine = |router| Engine::new(router, Box::new(names.clone()), Options::default());
+            let mut ranks: Vec<_> = routers.into_iter().map(engine).collect();
+            ranks.iter_mut().for_each(|engine| engine.open_context(0));
+            // Eight peers, one for each DC initiator, bring up what any number of them need only once.
+            talk(&mut ranks, 1..5);
+            let before = heap::held();
+            talk(&mut ranks, 5..RANKS / 2 + 1);
+            let each = (heap::held() - before) / (RANKS * (RANKS - 9)) as isize;
+            eprintln!("{service}: {each} bytes for each peer that has gone idle");
             assert!(each <= MOST_PER_USED_PEER);
         }
     }

@@ -50,6 +50,39 @@ impl<R: Ring> Mlx5Inbox<R> {
         Ok(Self { cursor, queue: queue.clone(), ring, buffers })
     }
 
+    /// Of the next completion, which must be written.
+    #[inline(always)]
+    fn queue_and_counter(&self) -> (u32, u16) {
+        // SAFETY: the entry is ours until `advance`.
+        let entry = unsafe { &*self.cursor.next.entry };
+        (u32::from_be(entry.sop_drop_qpn) & LOW_24, u16::from_be(entry.wqe_counter))
+    }
+
+    /// The queue and packet of the next completion, which must be a receive that ends in `last_byte`.
+    #[inline(always)]
+    fn received(&self, last_byte: u8) -> (u32, &[u8]) {
+        let (start, (queue, counter)) = (self.cursor.next.entry, self.queue_and_counter());
+        // SAFETY: the card has put the bytes where it says, and they are ours until `advance`. Only a wide entry
+        // has a first half.
+        let packet = unsafe {
+            let len = u32::from_be((*start).byte_cnt) as usize;
+            if last_byte & MLX5_INLINE_SCATTER_32 != 0 {
+                std::slice::from_raw_parts(start.cast(), len)
+            } else if last_byte & MLX5_INLINE_SCATTER_64 != 0 {
+                std::slice::from_raw_parts(start.sub(1).cast(), len)
+            } else {
+                self.buffers.bytes(self.ring.slot(counter), len)
+            }
+        };
+        (queue, packet)
+    }
+
+    /// Frees the slot of the next completion, which must be a receive.
+    #[inline(always)]
+    fn recycle(&mut self) {
+        self.ring.recycle(self.ring.slot(self.queue_and_counter().1));
+    }
+
     #[inline(always)]
     fn advance(&mut self) {
         if self.cursor.step() {
@@ -86,7 +119,7 @@ impl<R: Ring> Mlx5Inbox<R> {
         // Any other opcode is a kind of receive that no rustmx peer sends. It has used a slot all the same.
         let unknown = Fault::Other { status: opcode, vendor: 0 };
         handler.receive_failed(queue, if opcode == MLX5_CQE_RESP_ERR { fault } else { unknown });
-        self.ring.recycle(self.ring.slot(counter));
+        self.recycle();
     }
 }
 
@@ -105,32 +138,37 @@ impl<R: Ring> Inbox for Mlx5Inbox<R> {
             return false;
         }
         barrier::after_owner();
-        let start = self.cursor.next.entry;
-        // SAFETY: the entry is ours until `advance`.
-        let entry = unsafe { &*start };
-        let (queue, counter) = (u32::from_be(entry.sop_drop_qpn) & LOW_24, u16::from_be(entry.wqe_counter));
         match last_byte >> 4 {
             MLX5_CQE_RESP_SEND => {
-                let (slot, len) = (self.ring.slot(counter), u32::from_be(entry.byte_cnt) as usize);
-                // SAFETY: the card has put the bytes where it says. Only a wide entry has a first half.
-                let packet = unsafe {
-                    if last_byte & MLX5_INLINE_SCATTER_32 != 0 {
-                        std::slice::from_raw_parts(start.cast(), len)
-                    } else if last_byte & MLX5_INLINE_SCATTER_64 != 0 {
-                        std::slice::from_raw_parts(start.sub(1).cast(), len)
-                    } else {
-                        self.buffers.bytes(slot, len)
-                    }
-                };
-                // The card learns of this only in `advance`, and doing it now leaves less to keep across the call.
-                self.ring.recycle(slot);
+                let (queue, packet) = self.received(last_byte);
                 handler.received(queue, packet);
+                self.recycle();
             }
-            MLX5_CQE_REQ => handler.sent(queue, counter, Ok(())),
+            MLX5_CQE_REQ => {
+                let (queue, counter) = self.queue_and_counter();
+                handler.sent(queue, counter, Ok(()));
+            }
             _ => self.take_failure(handler),
         }
         self.advance();
         true
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<(u32, &[u8])> {
+        let last_byte = self.cursor.next.last_byte();
+        if !self.cursor.next.is_written(last_byte) || last_byte >> 4 != MLX5_CQE_RESP_SEND {
+            return None;
+        }
+        barrier::after_owner();
+        Some(self.received(last_byte))
+    }
+
+    #[inline(always)]
+    fn skip(&mut self) {
+        debug_assert!(self.peek().is_some());
+        self.recycle();
+        self.advance();
     }
 
     fn watch(&self) -> NextEntry {

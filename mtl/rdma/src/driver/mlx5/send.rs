@@ -212,14 +212,10 @@ impl SendQueue for Mlx5Queue {
     }
 
     #[inline]
-    fn book(&mut self, run: Option<Signal>) -> Position {
+    fn book(&mut self, run: bool) -> Position {
         let unsignalled = self.cursors.head.wrapping_sub(self.cursors.signalled);
-        self.cursors.book(match run {
-            None => 0,
-            Some(Signal::Always) => 2 * SIGNAL_GAP,
-            // It ends before the send that is due to ask for a completion.
-            Some(Signal::Seldom) => (SIGNAL_GAP - 1).saturating_sub(unsignalled),
-        })
+        // A run ends before the send that is due to ask for a completion.
+        self.cursors.book(if run { (SIGNAL_GAP - 1).saturating_sub(unsignalled) } else { 0 })
     }
 
     fn unbook(&mut self) -> Position {
@@ -242,9 +238,17 @@ impl SendQueue for Mlx5Queue {
         Ok(())
     }
 
-    fn confirm(&mut self) {
+    fn probe(&mut self, to: Option<&mlx5_wqe_av>) -> Result<(), Fault> {
+        let offset = self.write_path(to);
+        self.write(offset, mlx5_wqe_raddr_seg::default());
+        self.post(MLX5_OPCODE_RDMA_READ, offset + UNIT, Signal::Always);
+        Ok(())
+    }
+
+    fn confirm(&mut self, to: Option<&mlx5_wqe_av>) {
         if self.cursors.signalled != self.cursors.head && self.has_room() {
-            self.post(MLX5_OPCODE_NOP, UNIT, Signal::Always);
+            let len = self.write_path(to);
+            self.post(MLX5_OPCODE_NOP, len, Signal::Always);
         }
     }
 

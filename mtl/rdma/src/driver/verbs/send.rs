@@ -42,7 +42,8 @@ impl VerbsQueue {
             (request.rkey_or_remote_qpn, request.remote_qkey) = (path.queue, path.key);
         }
         let mut piece = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
-        (request.wr_id, request.sg_list, request.num_sge) = (self.cursors.head.into(), &raw mut piece, 1);
+        (request.wr_id, request.sg_list, request.num_sge) =
+            (self.cursors.head.into(), &raw mut piece, (local.len > 0).into());
         // SAFETY: the request is whole, and the rest is the caller's promise.
         unsafe { self.pair.post_send(&mut request) }
             .map_err(|error| Fault::Refused(error.raw_os_error().unwrap_or(0)))?;
@@ -107,13 +108,19 @@ impl SendQueue for VerbsQueue {
         unsafe { self.post(request, to, into, Signal::Always) }
     }
 
+    fn probe(&mut self, to: Option<&VerbsPath>) -> Result<(), Fault> {
+        let nothing = Segment { address: 0, len: 0, key: 0 };
+        // SAFETY: it names no memory.
+        unsafe { self.read(to, nothing, nothing) }
+    }
+
     #[inline]
-    fn book(&mut self, _run: Option<Signal>) -> Position {
+    fn book(&mut self, _run: bool) -> Position {
         self.cursors.book(0)
     }
 
     /// Every send on a connection has asked for its own completion.
-    fn confirm(&mut self) {}
+    fn confirm(&mut self, _to: Option<&VerbsPath>) {}
 
     #[inline]
     fn complete(&mut self, position: Position) {

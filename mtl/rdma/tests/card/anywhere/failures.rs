@@ -12,7 +12,10 @@ const COMPUTES: usize = 1;
 const DIES_UNCONNECTED: usize = 2;
 const DIES_CONNECTED: usize = 3;
 const DIES_OWING_CREDITS: usize = 4;
-const LIVES: usize = 5;
+const DIES_AWAITED: usize = 5;
+const DIES_AWAITED_UNCONNECTED: usize = 6;
+const COMPUTES_AWAITED: usize = 7;
+const LIVES: usize = 8;
 
 card_tests! {
     #[on(IB)]
@@ -36,7 +39,9 @@ card_tests! {
     fn the_dead_fail_with_a_cause_while_the_busy_and_the_living_go_on() {
         let (source, target) = (Mapping::new(4096, 1), Mapping::new(4096, 2));
         let prepare = |&kind: &rustmx_rdma::Kind| {
-            let mut job = Job::new(kind, 6);
+            let mut job = Job::new(kind, 9);
+            job.send(0, DIES_AWAITED, 8);
+            job.ranks[COMPUTES_AWAITED].computing = true;
             job.send(0, DIES_CONNECTED, 8);
             job.settle();
             let key = job.expose(DIES_CONNECTED, 0, source.region());
@@ -44,7 +49,8 @@ card_tests! {
                 job.ranks[busy].computing = true;
                 job.fill(0, busy, if kind.service() == Service::Ud { 4000 } else { 8 });
             }
-            for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {
+            for dead in DIES_UNCONNECTED..=DIES_AWAITED_UNCONNECTED {
+                job.route(0, dead);
                 job.ranks[dead].rdma = None;
             }
             for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {
@@ -59,6 +65,9 @@ card_tests! {
             assert!(round < 10_000, "{:?}", jobs.iter().map(|job| &job.ranks[0].engine.failures).collect::<Vec<_>>());
             for job in &mut jobs {
                 let _ = job.try_send(0, COMPUTES, 4000);
+                if round % 20 == 0 {
+                    (1..=LIVES).for_each(|peer| job.check(0, peer));
+                }
                 (0..50).for_each(|_| _ = job.poll());
                 if round % 100 == 0 {
                     job.send(0, LIVES, 3000);
@@ -66,18 +75,20 @@ card_tests! {
                 }
             }
             // The busy rank has been so for longer than any of the dead.
-            if jobs.iter().all(|job| job.ranks[0].engine.failures.len() >= 3) {
+            if jobs.iter().all(|job| job.ranks[0].engine.failures.len() >= 5) {
                 break;
             }
             std::thread::sleep(Duration::from_millis(10));
         }
         for (mut job, kind) in jobs.into_iter().zip(kinds) {
-            job.ranks[COMPUTES].computing = false;
-            job.send(0, COMPUTES, 8);
-            job.until(|job| job.has_delivered(0, COMPUTES));
+            for busy in [COMPUTES, COMPUTES_AWAITED] {
+                job.ranks[busy].computing = false;
+                job.send(0, busy, 8);
+                job.until(|job| job.has_delivered(0, busy));
+            }
             job.ranks[0].engine.failures.sort();
             let failures = job.ranks[0].engine.failures.clone();
-            assert_eq!(failures.iter().map(|(peer, _)| *peer).collect::<Vec<_>>(), [2, 3, 4], "{failures:?}");
+            assert_eq!(failures.iter().map(|(peer, _)| *peer).collect::<Vec<_>>(), [2, 3, 4, 5, 6], "{failures:?}");
             for (dead, cause) in failures {
                 let expected = format!("{} on {}: it does not answer", kind.name(), port(0).name());
                 assert!(cause.starts_with(&expected), "{cause}");

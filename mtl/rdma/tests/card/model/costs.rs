@@ -2,9 +2,10 @@
 
 use crate::job::{Job, kinds, kinds_with_reads};
 use crate::launch::{IB, ROCE, card_counter, control};
-use crate::memory::{ALLOCATIONS, Mapping};
+use crate::memory::{ALLOCATIONS, Mapping, without_system_calls};
 use rustmx_rdma::{Kind, trust_memory_hooks};
-use rustmx_transport::Reads;
+use rustmx_transport::{Reads, Transport};
+use std::time::{Duration, Instant};
 
 fn growth<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
     let before = names.map(card_counter);
@@ -61,6 +62,71 @@ card_tests! {
         let [requests, doorbells, blueflame, scattered, completions] = growth(names, || ping_pong(&mut job, MESSAGES, |_| 20));
         assert_eq!([requests, doorbells, blueflame, scattered], [MESSAGES; 4]);
         assert!((1..=MESSAGES / 32).contains(&(completions - MESSAGES)), "{completions}");
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn a_short_rc_message_needs_no_system_call_and_no_wait_for_the_card() {
+        let mut job = Job::new(Kind::RcMlx5, 2);
+        job.exchange(1, |_| 20);
+        control("pause");
+        for (from, to) in [(0, 1), (1, 0)].repeat(8) {
+            // The card stands still meanwhile.
+            assert!(without_system_calls(|| (0..40).all(|_| job.try_send(from, to, 20).is_ok())));
+            while !job.has_delivered(from, to) {
+                control("step");
+                without_system_calls(|| job.poll());
+            }
+        }
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn initiators_that_are_kept_seldom_signal_and_still_pass_to_others() {
+        let mut job = Job::new(Kind::DcMlx5, 18);
+        ping_pong(&mut job, 100, |_| 20);
+        let [completions] = growth(["completions"], || ping_pong(&mut job, 640, |_| 20));
+        assert!(completions - 640 <= 640 / 16, "{completions}");
+        for to in 1..18 {
+            (0..40).for_each(|_| job.send(0, to, 20));
+        }
+        assert!(card_counter("wr_nop") > 0);
+        job.settle();
+    }
+
+    #[on("--device ib --lag-rate 0")]
+    fn probes_go_only_to_the_silent_and_take_nothing_from_a_rank_that_computes() {
+        let requests = |work: &mut dyn FnMut()| growth(["wr_send", "wr_read", "wr_nop"], work);
+        let idle = |job: &mut Job| {
+            let start = Instant::now();
+            job.until(|_| start.elapsed() > Duration::from_millis(300));
+        };
+        for kind in kinds_with_reads() {
+            let mut job = Job::new(kind, 2);
+            job.exchange(1, |_| 20);
+            idle(&mut job);
+            assert_eq!(requests(&mut || idle(&mut job)), [0; 3], "an idle job sends nothing");
+            let [_, probes, _] = requests(&mut || {
+                for _ in 0..10 {
+                    (0..4).for_each(|_| job.check(0, 1));
+                    ping_pong(&mut job, 2, |_| 20);
+                }
+            });
+            assert_eq!(probes, 0);
+
+            // More probes than the peer has buffers, or we credits: an hour's worth.
+            job.ranks[1].computing = true;
+            let before = card_counter("wr_read");
+            let [sends, ..] = requests(&mut || {
+                job.until(|job| {
+                    (0..5).for_each(|_| job.check(0, 1));
+                    card_counter("wr_read") >= before + 720
+                });
+            });
+            assert_eq!((sends, card_counter("rnr_naks")), (0, 0));
+            (0..100).for_each(|_| job.send(0, 1, 20));
+            job.until(|job| job.ranks[0].rdma().flush());
+            job.ranks[1].computing = false;
+            job.settle();
+        }
     }
 
     #[on("--device ib --lag-rate 0")]
