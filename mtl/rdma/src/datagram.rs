@@ -46,6 +46,6 @@ pub fn path<D: Driver>(adapter: &Adapter, to: &Address) -> Result<D::Path, Error
 
 /// What the peer sent, of what the card delivered.
 #[inline]
-pub fn payload(packet: &[u8]) -> &[u8] {
-    packet.get(ROUTE_HEADER..).unwrap_or_default()
+pub fn payload(packet: &[u8]) -> Option<&[u8]> {
+    packet.get(ROUTE_HEADER..)
 }

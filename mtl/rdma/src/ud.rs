@@ -87,7 +87,7 @@ struct Completions<'a, D: Driver, A> {
 impl<D: Driver, A: Audience> Handler for Completions<'_, D, A> {
     #[inline(always)]
     fn received(&mut self, _: u32, packet: &[u8]) {
-        self.protocol.receive(datagram::payload(packet), &mut self.audience);
+        self.protocol.receive(datagram::payload(packet).unwrap_or_default(), &mut self.audience);
     }
 
     fn receive_failed(&mut self, _: u32, fault: Fault) {
@@ -140,7 +140,8 @@ impl<D: Driver> Ud<D> {
         // What the thread has kept came first.
         if !protocol.has_news()
             && let Some((_, packet)) = inbox.peek()
-            && let Some((peer, frame)) = protocol.receive_plain(datagram::payload(packet))
+            && let Some(packet) = datagram::payload(packet)
+            && let Some((peer, frame)) = protocol.receive_plain(packet)
         {
             let appetite = sink.frame(peer, frame);
             inbox.skip();

@@ -138,22 +138,26 @@ impl Rails {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
         self.countdown -= 1;
-        let events = if self.countdown == 0 { self.poll_others(sink) } else { 0 };
-        let Some(endpoint) = self.endpoints.get_mut(self.favourite) else { return events };
+        if self.countdown == 0
+            && let events @ 1.. = self.poll_others(sink)
+        {
+            return events + self.poll_favourite(sink);
+        }
+        let Some(endpoint) = self.endpoints.get_mut(self.favourite) else { return 0 };
         let glance = endpoint.rdma.glance(sink);
         if matches!(glance, Glance::Frame | Glance::More(1..)) {
             endpoint.heat = HOT;
         }
         match glance {
-            Glance::Nothing => events,
-            Glance::Frame => events + 1,
-            Glance::More(frames) => events + frames + self.poll_favourite(sink),
+            Glance::Nothing => 0,
+            Glance::Frame => 1,
+            Glance::More(frames) => frames + self.poll_favourite(sink),
         }
     }
 
     #[inline(never)]
     fn poll_favourite(&mut self, sink: &mut impl Sink) -> usize {
-        self.poll_endpoint(self.favourite, sink)
+        if self.favourite < self.endpoints.len() { self.poll_endpoint(self.favourite, sink) } else { 0 }
     }
 
     #[inline(never)]

@@ -219,7 +219,7 @@ impl<D: Driver> Desk<D> {
 
 impl<D: Driver> Handler for Desk<D> {
     fn received(&mut self, _: u32, packet: &[u8]) {
-        let Ok(offer) = Offer::read_from_bytes(datagram::payload(packet)) else { return };
+        let Ok(offer) = Offer::read_from_bytes(datagram::payload(packet).unwrap_or_default()) else { return };
         let local = &self.adapter.address;
         if offer.to != local.token
             || Address::parse(offer.from.as_bytes()).and_then(|from| local.reaches(&from)).is_err()

@@ -1,7 +1,7 @@
 //! What RC and DC do with each completion.
 
 use super::packet::{Header, PacketKind, header_len};
-use super::station::{WINDOW, Work};
+use super::station::{Silence, WINDOW, Work};
 use super::{Station, Wiring};
 use crate::driver::{Fault, Handler, Position, SendQueue};
 use rustmx_transport::{Appetite, PeerId, Sink};
@@ -20,14 +20,20 @@ impl<W: Wiring> Station<W> {
     #[inline(always)]
     pub(super) fn receive_plain<'p>(&mut self, queue: u32, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
         let (sender, peer) = self.last_sender;
-        let (header, frame) = Header::parse::<W>(queue, packet).filter(|_| packet.len() > header_len::<W>())?;
-        let link = self.links.get_mut(peer).filter(|_| header.sender == sender)?;
+        if packet.len() <= header_len::<W>() {
+            return None;
+        }
+        let (header, frame) = Header::parse::<W>(queue, packet)?;
+        if header.sender != sender {
+            return None;
+        }
+        let link = self.links.get_mut(peer)?;
         let credits = u64::from(link.credits) + u64::from(header.control);
         if credits > WINDOW.into() || link.owed == WINDOW / 2 - 1 {
             return None;
         }
         (link.credits, link.owed) = (credits as u16, link.owed.wrapping_add(1));
-        link.note_heard();
+        link.silence = Silence::default();
         Some((peer, frame))
     }
 
@@ -49,7 +55,7 @@ impl<W: Wiring> Station<W> {
             return None;
         };
         self.last_sender = (header.sender, peer);
-        link.note_heard();
+        link.silence = Silence::default();
         link.credits = link.credits.saturating_add(header.control as u16);
         match header.kind().filter(|_| link.credits <= WINDOW) {
             Some(PacketKind::Frame) if !body.is_empty() => {

@@ -11,9 +11,9 @@ use rustmx_transport::{PeerId, SendError};
 impl<W: Wiring> Station<W> {
     pub(super) fn check(&mut self, peer: PeerId) {
         let Some(link) = self.links.get_mut(peer).filter(|link| !link.failed && !link.probing) else { return };
-        link.silent_checks += 1;
-        if link.silent_checks >= CHECKS_PER_PROBE {
-            (link.silent_checks, link.probing) = (0, true);
+        link.silence.checks += 1;
+        if link.silence.checks >= CHECKS_PER_PROBE {
+            (link.silence.checks, link.probing) = (0, true);
             self.probes.push_back(peer);
             self.hurry();
         }

@@ -46,6 +46,15 @@ pub const NO_LANE: u32 = u32::MAX;
 pub const NOBODY: PeerId = PeerId(u32::MAX);
 const NO_SENDER: (u64, PeerId) = (u64::MAX, NOBODY);
 
+/// What has happened since a peer was last heard.
+#[derive(Default)]
+pub struct Silence {
+    /// Since the last probe.
+    pub checks: u8,
+    /// Sends that found no credit.
+    stalls: u8,
+}
+
 /// All that an idle peer costs, but for its entry among the senders.
 pub struct Link<T> {
     /// The lane that it may post on, or [`NO_LANE`].
@@ -60,10 +69,7 @@ pub struct Link<T> {
     pub greeted: bool,
     /// It is in [`Station::probes`].
     pub probing: bool,
-    /// Since it was last heard or probed.
-    pub silent_checks: u8,
-    /// A stall for want of credits has been counted since it was last heard.
-    starved: bool,
+    pub silence: Silence,
     /// The longest read that both cards take, which is zero if either takes none.
     pub read_limit: u32,
     pub token: u64,
@@ -71,11 +77,6 @@ pub struct Link<T> {
 }
 
 impl<T> Link<T> {
-    #[inline(always)]
-    pub fn note_heard(&mut self) {
-        (self.silent_checks, self.starved) = (0, false);
-    }
-
     /// The header of the next packet, which takes along the credits that are owed.
     #[inline(always)]
     pub fn header(&mut self, kind: PacketKind, adapter: &Adapter) -> Header {
@@ -218,8 +219,7 @@ impl<W: Wiring> Station<W> {
                 failed: false,
                 greeted: !W::NAMES_SENDER,
                 probing: false,
-                silent_checks: 0,
-                starved: false,
+                silence: Silence::default(),
                 read_limit: if local.reads.min(address.reads) == 0 { 0 } else { longest },
                 token,
                 target: wiring.target(&self.adapter, address)?,
@@ -294,7 +294,8 @@ impl<W: Wiring> Station<W> {
     pub(super) fn lane_for_frame(&mut self, wiring: &mut W, peer: PeerId, copied: bool) -> Result<usize, SendError> {
         let link = self.links.get_mut(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
         if link.credits == 0 {
-            self.credit_stalls += u64::from(!std::mem::replace(&mut link.starved, true));
+            self.credit_stalls += u64::from(link.silence.stalls == 0);
+            link.silence.stalls = link.silence.stalls.saturating_add(1);
             return Err(SendError::Full);
         }
         let share =

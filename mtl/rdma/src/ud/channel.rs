@@ -24,19 +24,23 @@ pub struct Window {
 }
 
 impl Window {
-    #[inline]
+    #[inline(always)]
     pub fn grow(&mut self, acknowledged: u8) {
         if self.size < LARGEST_WINDOW {
-            let step = match &mut self.growth {
-                None => acknowledged,
-                Some(growth) => {
-                    let total = *growth + acknowledged;
-                    *growth = total % self.size;
-                    total / self.size
-                }
-            };
-            self.size = (self.size + step).min(LARGEST_WINDOW);
+            self.widen(acknowledged);
         }
+    }
+
+    fn widen(&mut self, acknowledged: u8) {
+        let step = match &mut self.growth {
+            None => acknowledged,
+            Some(growth) => {
+                let total = *growth + acknowledged;
+                *growth = total % self.size;
+                total / self.size
+            }
+        };
+        self.size = (self.size + step).min(LARGEST_WINDOW);
     }
 
     pub fn halve(&mut self) {

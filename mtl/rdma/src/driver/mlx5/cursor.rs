@@ -21,6 +21,12 @@ impl Place {
         (last_byte ^ self.owner) & MLX5_CQE_OWNER_MASK == 0
     }
 
+    /// Both tests in one comparison.
+    #[inline(always)]
+    pub fn is_written_with(&self, last_byte: u8, opcode: u8) -> bool {
+        (last_byte ^ self.owner) & (0xf0 | MLX5_CQE_OWNER_MASK) == opcode << 4
+    }
+
     #[inline(always)]
     pub fn last_byte(&self) -> u8 {
         // SAFETY: the entry lies in the queue. The card writes this byte last.
@@ -33,7 +39,9 @@ pub struct Cursor {
     first: *const mlx5_cqe64,
     end: *const mlx5_cqe64,
     stride: usize,
+    /// Entries taken in earlier batches, and still to take in this one.
     taken: u32,
+    left: usize,
     record: *mut u32,
 }
 
@@ -49,7 +57,7 @@ impl Cursor {
             unsafe { (*first.byte_add(index * stride)).op_own = MLX5_CQE_INVALID << 4 | MLX5_CQE_OWNER_MASK };
         }
         let end = first.wrapping_byte_add(count * stride);
-        Self { next: Place { entry: first, owner: 0 }, first, end, stride, taken: 0, record }
+        Self { next: Place { entry: first, owner: 0 }, first, end, stride, taken: 0, left: REFILL_BATCH, record }
     }
 
     /// Takes an entry. If that was the last of a batch, returns true, and [`end_batch`](Self::end_batch) must follow.
@@ -57,13 +65,14 @@ impl Cursor {
     #[must_use]
     pub fn step(&mut self) -> bool {
         self.next.entry = self.next.entry.wrapping_byte_add(self.stride);
-        self.taken = self.taken.wrapping_add(1);
-        (self.taken as usize).is_multiple_of(REFILL_BATCH)
+        self.left -= 1;
+        self.left == 0
     }
 
     /// Gives the batch back to the card. The queue's end is also that of a batch, so only this looks for it.
     #[inline(always)]
     pub fn end_batch(&mut self) {
+        (self.taken, self.left) = (self.taken.wrapping_add(REFILL_BATCH as u32), REFILL_BATCH);
         if self.next.entry == self.end {
             self.next = Place { entry: self.first, owner: self.next.owner ^ MLX5_CQE_OWNER_MASK };
         }

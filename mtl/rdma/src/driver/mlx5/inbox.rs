@@ -80,7 +80,7 @@ impl<R: Ring> Mlx5Inbox<R> {
     /// Frees the slot of the next completion, which must be a receive.
     #[inline(always)]
     fn recycle(&mut self) {
-        self.ring.recycle(self.ring.slot(self.queue_and_counter().1));
+        self.ring.recycle(self.queue_and_counter().1);
     }
 
     #[inline(always)]
@@ -157,7 +157,7 @@ impl<R: Ring> Inbox for Mlx5Inbox<R> {
     #[inline(always)]
     fn peek(&self) -> Option<(u32, &[u8])> {
         let last_byte = self.cursor.next.last_byte();
-        if !self.cursor.next.is_written(last_byte) || last_byte >> 4 != MLX5_CQE_RESP_SEND {
+        if !self.cursor.next.is_written_with(last_byte, MLX5_CQE_RESP_SEND) {
             return None;
         }
         barrier::after_owner();

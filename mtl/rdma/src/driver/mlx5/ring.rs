@@ -13,7 +13,7 @@ pub trait Ring: Send {
     fn slot(&self, counter: u16) -> usize;
 
     /// Frees that slot.
-    fn recycle(&mut self, slot: usize);
+    fn recycle(&mut self, counter: u16);
 
     /// Tells the card of the slots that were freed.
     fn publish(&self);
@@ -66,10 +66,10 @@ impl Ring for Linked {
     }
 
     #[inline(always)]
-    fn recycle(&mut self, slot: usize) {
+    fn recycle(&mut self, counter: u16) {
         // SAFETY: the tail is a slot of the queue, and the card does not own it.
-        unsafe { (*self.tail).link.next_wqe_index = (slot as u16).to_be() };
-        self.tail = self.slots.wrapping_add(slot);
+        unsafe { (*self.tail).link.next_wqe_index = counter.to_be() };
+        self.tail = self.slots.wrapping_add(self.slot(counter));
         self.posted = self.posted.wrapping_add(1);
     }
 
@@ -118,7 +118,7 @@ impl Ring for Cyclic {
     }
 
     #[inline(always)]
-    fn recycle(&mut self, _slot: usize) {
+    fn recycle(&mut self, _counter: u16) {
         self.posted = self.posted.wrapping_add(1);
     }
 
