@@ -25,6 +25,10 @@ def workloads(size: int) -> tuple[str, str]:
     return f"latency_{size}", f"stream_{size}"
 
 
+def asking_for(names: list[str]) -> list[str]:
+    return arguments(size for size in SIZES if any(workload in names for workload in workloads(size)))
+
+
 def point(size: int, nanoseconds: Mapping[str, float]) -> Point:
     latency, stream = workloads(size)
     return Point(nanoseconds[latency] / 1000, size / nanoseconds[stream])

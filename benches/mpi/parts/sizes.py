@@ -75,7 +75,7 @@ def prepare(folder: Path) -> None:
 def measure(field: Field, entrants: list[Stack], folder: Path) -> list[str]:
     import plot
 
-    rounds = Rounds(field.jobs(entrants), sweep.arguments(sweep.SIZES), field.rounds)
+    rounds = Rounds(field.jobs(entrants), sweep.arguments(sweep.SIZES), field.rounds, sweep.asking_for)
     misses = [miss for distance in DISTANCES if OURS in rounds.stacks for miss in show(rounds, distance)]
     plot.write(rounds, folder)
     unseen = [name for name in rounds.workloads if not any(rounds.medians(name, distance) for distance in DISTANCES)]

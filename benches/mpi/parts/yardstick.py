@@ -22,7 +22,7 @@ def race(field: Field, entrants: list[Stack], prefixes: Sequence[str]) -> list[s
     targets = read_targets()
     # MPI only starts and binds the two processes that find the limits.
     jobs = field.jobs(entrants) | field.jobs([stacks.open_mpi(LIMIT, stacks.OB1)], "limits.c")
-    rounds = Rounds(jobs, prefixes, field.rounds)
+    rounds = Rounds(jobs, prefixes, field.rounds, asking_for=list)
     return standings.show("One message", rounds, lambda workload, distance: targets[workload][distance])
 
 
