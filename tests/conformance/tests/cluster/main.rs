@@ -16,5 +16,6 @@ mod failures;
 mod heap;
 mod model;
 mod nodes;
+mod polling;
 mod rails;
 mod scale;
