@@ -87,8 +87,14 @@ impl Rdma {
             Self::RcMlx5(transport) => transport.glance(sink),
             Self::DcMlx5(transport) => transport.glance(sink),
             Self::UdMlx5(transport) => transport.glance(sink),
-            Self::RcVerbs(_) | Self::UdVerbs(_) => Glance::More(0),
+            _ => Glance::More(0),
         }
+    }
+
+    /// Keeps the verbs transports out of the short path, where three choices need no jump table.
+    #[inline(never)]
+    fn send_by_call(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        dispatch!(self, transport => transport.send_with(to, len, fill))
     }
 
     fn local(&self) -> &Address {
@@ -112,7 +118,12 @@ impl Transport for Rdma {
         max_len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
-        dispatch!(self, transport => transport.send_with(to, max_len, fill))
+        match self {
+            Self::RcMlx5(transport) => transport.send_with(to, max_len, fill),
+            Self::DcMlx5(transport) => transport.send_with(to, max_len, fill),
+            Self::UdMlx5(transport) => transport.send_with(to, max_len, fill),
+            _ => self.send_by_call(to, max_len, fill),
+        }
     }
 
     #[inline(always)]

@@ -19,7 +19,7 @@ const HOT: u8 = 2;
 
 pub struct Endpoint {
     pub rdma: Rdma,
-    pub port: String,
+    port: Box<str>,
     /// Cooling periods until it is quiet. Until then it is busy, and every poll looks at it.
     heat: u8,
 }
@@ -66,7 +66,8 @@ pub struct Rails {
 
 impl Rails {
     pub fn new(name: PeerName, endpoints: Vec<(String, Rdma)>) -> Self {
-        let endpoints = endpoints.into_iter().map(|(port, rdma)| Endpoint { rdma, port, heat: 0 }).collect();
+        let endpoints =
+            endpoints.into_iter().map(|(port, rdma)| Endpoint { rdma, port: port.into(), heat: 0 }).collect();
         let (peers, stripes, period) = (PeerTable::default(), Stripes::default(), QUIET_POLL_PERIOD);
         Self { name, endpoints, peers, stripes, favourite: usize::MAX, period, countdown: period, polls: 0 }
     }
@@ -115,7 +116,7 @@ impl Rails {
     /// The ports that carry the peer's traffic, the lane's first.
     pub fn ports_to(&self, peer: PeerId) -> String {
         let rails = self.pairs(peer).filter(|rail| rail.is_alive());
-        rails.map(|rail| self.endpoints[rail.endpoint()].port.as_str()).collect::<Vec<_>>().join(" and ")
+        rails.map(|rail| &*self.endpoints[rail.endpoint()].port).collect::<Vec<_>>().join(" and ")
     }
 
     fn why_no_pair(&self, theirs: &[(Kind, &[u8])]) -> String {

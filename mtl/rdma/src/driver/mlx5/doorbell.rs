@@ -54,12 +54,23 @@ impl Doorbell {
                     copy_block(ring.add((start + offset) & mask), register.add(offset));
                 }
             } else {
-                register.cast::<u64>().write_volatile(ring.add(start).cast::<u64>().read());
+                copy_start(ring.add(start), register);
             }
         }
         barrier::around_register();
         self.next.store(next ^ self.half, Relaxed);
     }
+}
+
+/// Few cards lack BlueFlame, and few requests are too long for it.
+///
+/// # Safety
+/// As for [`copy_block`].
+#[cold]
+#[inline]
+unsafe fn copy_start(from: *const u8, to: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe { to.cast::<u64>().write_volatile(from.cast::<u64>().read()) }
 }
 
 /// # Safety
