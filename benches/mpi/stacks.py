@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -92,9 +93,12 @@ class Job:
 
 def execute(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
-        done = subprocess.run(
-            command, cwd=folder, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
-        )
+        # In a user namespace everyone is root, and would share root's session folder.
+        with tempfile.TemporaryDirectory() as scratch:
+            env = ENV | {"TMPDIR": scratch}
+            done = subprocess.run(
+                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+            )
     except OSError as error:
         raise JobError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:

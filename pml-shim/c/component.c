@@ -17,6 +17,7 @@ bool shim_in_use;
 
 static const RustmxHost host = {
     .complete = shim_complete,
+    .send_and_wait = shim_send_and_wait,
     .pack = shim_pack,
     .unpack = shim_unpack,
     .datatype = shim_datatype,

@@ -111,6 +111,7 @@ typedef struct RustmxEntry {
 
 typedef struct RustmxHost {
   void (*complete)(struct RustmxRequest *request, RustmxEnding ending, struct RustmxStatus status);
+  int (*send_and_wait)(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
   size_t (*pack)(void *convertor, uint8_t *out, size_t len);
   void (*unpack)(void *convertor, const uint8_t *bytes, size_t len);
   struct RustmxDatatype (*datatype)(void *convertor);
@@ -168,6 +169,8 @@ void rustmx_close_context(uint32_t context);
 int rustmx_progress(void);
 
 bool rustmx_try_send(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, const uint8_t *base, size_t len);
+
+int rustmx_send_bytes(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
 
 void rustmx_send(uint32_t peer,
                  struct RustmxLabel label,

@@ -100,6 +100,7 @@ void shim_unwatch_memory(void);
 /* shortcut.c */
 int shim_open_shortcut(void);
 void shim_close_shortcut(void);
+int shim_send_and_wait(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
 
 /* bsend.c */
 void shim_wrap_bsend_init(void);

@@ -1,4 +1,4 @@
-/* Takes the commonest calls past cm: contiguous receives, and short contiguous sends that can go at once.
+/* Takes the commonest calls past cm: receives, and standard sends that block or can go at once, of contiguous data.
  *
  * For those, cm's requests and convertors cost more than all the rest of rustmx. Every other call goes on to cm, and
  * since both ways end in the same engine, MPI's order holds between them. */
@@ -36,26 +36,40 @@ static inline uint8_t *first_byte(const void *buffer, const ompi_datatype_t *typ
     return (uint8_t *)((uintptr_t)buffer + type->super.true_lb);
 }
 
-static inline bool sent_at_once(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
-                                mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+/* The engine's id for the peer plus one, or zero if the send is cm's. */
+static inline uint32_t short_way_to(ompi_communicator_t *comm, int dest, const ompi_datatype_t *type,
+                                    mca_pml_base_send_mode_t mode)
 {
-    uint32_t known = __atomic_load_n(&shim_peers(comm)[dest], __ATOMIC_RELAXED);
-    return OPAL_LIKELY(mode == MCA_PML_BASE_SEND_STANDARD && known && is_contiguous(type) &&
-                       rustmx_try_send(known - 1, shim_context(comm), (uint32_t)comm->c_my_rank, tag,
-                                       first_byte(buffer, type), count * type->super.size));
+    if (OPAL_UNLIKELY(mode != MCA_PML_BASE_SEND_STANDARD || !is_contiguous(type))) return 0;
+    return __atomic_load_n(&shim_peers(comm)[dest], __ATOMIC_RELAXED);
 }
 
 static int send_now(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
                     mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
 {
-    if (sent_at_once(buffer, count, type, dest, tag, mode, comm)) return OMPI_SUCCESS;
-    return cm.pml_send(buffer, count, type, dest, tag, mode, comm);
+    uint32_t known = short_way_to(comm, dest, type, mode);
+    if (OPAL_UNLIKELY(!known)) return cm.pml_send(buffer, count, type, dest, tag, mode, comm);
+    return rustmx_send_bytes(known - 1, shim_context(comm), (uint32_t)comm->c_my_rank, tag, first_byte(buffer, type),
+                             count * type->super.size);
+}
+
+int shim_send_and_wait(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len)
+{
+    ompi_request_t waiter;
+    waiter.req_complete = REQUEST_PENDING;
+    waiter.req_complete_cb = NULL;
+    request_t request = {.super = {&waiter, shim_wake}, .is_send = true};
+    rustmx_send(peer, (RustmxLabel){context, source, tag}, false, base, len, NULL, &request.engine);
+    ompi_request_wait_completion(&waiter);
+    return waiter.req_status.MPI_ERROR;
 }
 
 static int start_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
                       mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
 {
-    if (!sent_at_once(buffer, count, type, dest, tag, mode, comm))
+    uint32_t known = short_way_to(comm, dest, type, mode);
+    if (OPAL_UNLIKELY(!known || !rustmx_try_send(known - 1, shim_context(comm), (uint32_t)comm->c_my_rank, tag,
+                                                 first_byte(buffer, type), count * type->super.size)))
         return cm.pml_isend(buffer, count, type, dest, tag, mode, comm, request);
     /* As ob1 does: all that a send's status tells is that it was not cancelled. */
     *request = &ompi_request_empty;
@@ -117,12 +131,23 @@ static inline void recycle(receive_t *receive)
     OBJ_RELEASE(comm);
 }
 
+static inline bool end(receive_t *receive, RustmxStatus status)
+{
+    announce(&receive->mpi, status);
+    return !lets_go_last(receive);
+}
+
+/* Apart, since waking a thread takes calls, for which registers would have to be saved. */
+__attribute__((noinline)) static bool end_among_threads(receive_t *receive, RustmxStatus status)
+{
+    return end(receive, status);
+}
+
 static bool end_at_once(RustmxRequest *engine_request, RustmxStatus status)
 {
     receive_t *receive = receive_of(engine_request);
     if (OPAL_UNLIKELY(receive->mpi.req_complete_cb)) return false;
-    announce(&receive->mpi, status);
-    return !lets_go_last(receive);
+    return OPAL_UNLIKELY(opal_using_threads()) ? end_among_threads(receive, status) : end(receive, status);
 }
 
 static void end_later(mca_mtl_request_t *mtl_request)

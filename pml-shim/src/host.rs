@@ -1,6 +1,6 @@
 //! What the C half does for us.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use rustmx_transport::{Directory, PeerName, Unreachable};
 
@@ -61,10 +61,13 @@ pub struct Datatype {
     pub size: usize,
 }
 
-/// None of these calls back into Rust, except `complete`.
+/// None of these calls back into Rust, except the first two.
 #[repr(C)]
 pub struct Host {
     pub complete: unsafe extern "C" fn(request: *mut Request, ending: Ending, status: Status),
+    /// A standard blocking send, which returns Open MPI's code.
+    pub send_and_wait:
+        unsafe extern "C" fn(peer: u32, context: u32, source: u32, tag: i32, base: *mut u8, len: usize) -> c_int,
     pub pack: unsafe extern "C" fn(convertor: *mut c_void, out: *mut u8, len: usize) -> usize,
     pub unpack: unsafe extern "C" fn(convertor: *mut c_void, bytes: *const u8, len: usize),
     pub datatype: unsafe extern "C" fn(convertor: *mut c_void) -> Datatype,

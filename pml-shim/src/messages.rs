@@ -7,7 +7,7 @@ use rustmx_transport::{PeerId, PeerName};
 
 use crate::buffer::MpiBuffer;
 use crate::host::{Request, Status};
-use crate::state::{begin, run, with};
+use crate::state::{begin, host, run, with};
 
 /// A message's envelope, or a receive's pattern with -1 for any source or tag.
 #[repr(C)]
@@ -61,6 +61,18 @@ pub extern "C" fn rustmx_progress() -> c_int {
     ) as c_int
 }
 
+/// # Safety
+/// There are `len` bytes at `base`, which may be null if there are none.
+#[inline(always)]
+unsafe fn try_send(peer: u32, envelope: Envelope, base: *const u8, len: usize) -> bool {
+    // SAFETY: the caller's promise.
+    let payload = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(base, len) } };
+    with(
+        #[inline(always)]
+        move |shim| shim.engine.try_send(PeerId(peer), envelope, payload),
+    )
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_try_send(
     peer: u32,
@@ -70,12 +82,28 @@ pub unsafe extern "C" fn rustmx_try_send(
     base: *const u8,
     len: usize,
 ) -> bool {
-    // SAFETY: the caller's bytes, which may be at null if there are none.
-    let payload = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(base, len) } };
-    with(
-        #[inline(always)]
-        move |shim| shim.engine.try_send(PeerId(peer), Envelope { context, source, tag }, payload),
-    )
+    // SAFETY: the caller's bytes.
+    unsafe { try_send(peer, Envelope { context, source, tag }, base, len) }
+}
+
+/// A whole blocking send, so that the caller can end with it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_send_bytes(
+    peer: u32,
+    context: u32,
+    source: u32,
+    tag: i32,
+    base: *mut u8,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller's bytes, and nothing is borrowed during the wait.
+    unsafe {
+        if try_send(peer, Envelope { context, source, tag }, base, len) {
+            0
+        } else {
+            (host().send_and_wait)(peer, context, source, tag, base, len)
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use crate::peers::Health;
 use crate::slab::Handle;
 use crate::{Buffer, Chore, Engine, Outcome, Pattern, State};
 
-/// Polls that may find what a peer sent before it failed. Bounded, since others may keep sending.
+/// Polls that may find what a peer sent before it failed. All are made, since one may pass over a quiet lane.
 const LAST_POLLS: usize = 1024;
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
@@ -26,9 +26,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     pub(crate) fn abandon(&mut self, peer: PeerId) {
         let state = &mut self.state;
         for _ in 0..LAST_POLLS {
-            if self.transport.poll(state) == 0 {
-                break;
-            }
+            self.transport.poll(state);
         }
         state.peers[peer].health = state.peers[peer].health.max(Health::Failed);
         state.peers[peer].arriving = None;

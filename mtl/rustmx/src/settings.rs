@@ -120,7 +120,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "shortcut",
         default: "yes",
-        help: "Let contiguous receives and short sends skip the cm PML's requests. At no, every call passes through cm.",
+        help: "Let the commonest sends and receives skip the cm PML's requests. At no, every call passes through cm.",
         apply: |settings, text| switch(text).map(|value| settings.shortcut = value),
     },
     Setting {

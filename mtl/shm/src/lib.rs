@@ -26,8 +26,10 @@ use receiver::Receiver;
 use single_copy::Process;
 use sysv::Segment;
 
-/// Polls between reviews of the rings that we hold: about a millisecond of waiting.
-const REVIEW_POLLS: u32 = 1 << 16;
+/// Polls between reviews of the rings in our mailbox: a wait beside which a sleeping ring's few polls are nothing.
+const REVIEW_POLLS: u32 = 1 << 10;
+/// Those reviews between reviews of the rings that we hold: about a millisecond of waiting.
+const REVIEWS_PER_LEASE: u32 = 64;
 
 /// The node's name follows it.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -60,6 +62,7 @@ pub struct Shm {
     leases: Vec<PeerId>,
     /// Counts polls down to the next `tend`.
     countdown: u32,
+    reviews: u32,
     events: Vec<Event>,
     name: PeerName,
     node: String,
@@ -98,6 +101,7 @@ impl Shm {
             links: PeerTable::default(),
             leases: Vec::new(),
             countdown: REVIEW_POLLS,
+            reviews: 0,
             events: Vec::new(),
             name,
             node: node.into(),
@@ -160,7 +164,11 @@ impl Shm {
         self.countdown = REVIEW_POLLS;
         let events = self.events.len();
         if events == 0 {
-            self.leases.retain(|&peer| self.links.get_mut(peer).is_some_and(|link| link.review()));
+            self.reviews = self.reviews.wrapping_add(1);
+            if self.reviews.is_multiple_of(REVIEWS_PER_LEASE) {
+                self.leases.retain(|&peer| self.links.get_mut(peer).is_some_and(|link| link.review()));
+            }
+            self.receiver.review();
             self.receiver.skip_abandoned();
         }
         for event in self.events.drain(..) {
@@ -271,7 +279,60 @@ impl Transport for Shm {
 
 #[cfg(test)]
 mod tests {
+    use rustmx_transport::Appetite;
+
     use super::*;
+
+    #[derive(Default)]
+    struct Heard(Vec<(PeerId, u8)>);
+
+    impl Sink for Heard {
+        fn identify(&mut self, name: PeerName) -> PeerId {
+            PeerId(name.0 as u32)
+        }
+
+        fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+            self.0.push((from, frame[0]));
+            Appetite::More
+        }
+
+        fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
+            unreachable!("nothing is read");
+        }
+
+        fn peer_failed(&mut self, _: PeerId, cause: String) {
+            panic!("{cause}");
+        }
+    }
+
+    #[test]
+    fn a_sleeping_ring_is_heard_within_one_turn_of_each() {
+        let (mut owner, mut heard) = (Shm::open(PeerName(99), "here").unwrap(), Heard::default());
+        let mut senders: Vec<_> =
+            (0..mailbox::RINGS as u64).map(|name| Shm::open(PeerName(name), "here").unwrap()).collect();
+        let send = |sender: &mut Shm, byte| {
+            sender
+                .send_with(PeerId(0), 1, |frame| {
+                    frame[0] = byte;
+                    1
+                })
+                .unwrap()
+        };
+        for sender in &mut senders {
+            sender.connect(PeerId(0), owner.name, &owner.address()).unwrap();
+            (0..20).for_each(|byte| send(sender, byte));
+        }
+        while !senders.is_empty() {
+            for (name, sender) in (0..).zip(&mut senders) {
+                (0..3 * REVIEW_POLLS + name).for_each(|_| _ = owner.poll(&mut heard));
+                heard.0.clear();
+                send(sender, 77);
+                (0..mailbox::RINGS).for_each(|_| _ = owner.poll(&mut heard));
+                assert_eq!(heard.0, [(PeerId(name), 77)]);
+            }
+            senders.pop();
+        }
+    }
 
     #[test]
     fn the_segments_of_peers_that_have_ended_are_let_go() {

@@ -5,7 +5,7 @@ use std::io;
 use rustmx_transport::{Appetite, PeerId, PeerName, Sink};
 
 use crate::mailbox::{Consumer, Marker, Own, RINGS};
-use crate::ring::Kind;
+use crate::ring::{Kind, Position};
 use crate::sysv;
 
 /// Frames from one ring in one poll: a usual window of sends, yet no sender keeps the others waiting long.
@@ -17,18 +17,24 @@ struct Tenant {
     consumer: Consumer,
     peer: PeerId,
     ring: u8,
+    /// Where the consumer stood at the last review.
+    reviewed: Option<Position>,
 }
 
 pub struct Receiver {
     inbox: Consumer,
+    /// Those that are awake come first, and every poll looks at them. The others take turns, so that idle peers cost
+    /// a poll no more than one does.
     tenants: Vec<Tenant>,
+    awake: usize,
+    turn: usize,
     mailbox: Own,
 }
 
 impl Receiver {
     pub fn new(cookie: u64) -> io::Result<Self> {
         let (mailbox, inbox) = Own::create(cookie)?;
-        Ok(Self { inbox, tenants: Vec::with_capacity(RINGS), mailbox })
+        Ok(Self { inbox, tenants: Vec::with_capacity(RINGS), awake: 0, turn: 0, mailbox })
     }
 
     pub fn segment(&self) -> i32 {
@@ -38,15 +44,36 @@ impl Receiver {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
         let mut frames = 0;
-        for tenant in &mut self.tenants {
+        self.inbox.prefetch_expected();
+        if self.inbox.has_frame() {
+            frames += self.drain_inbox(sink);
+        }
+        if self.awake < self.tenants.len() {
+            self.turn = if self.turn > self.awake { self.turn - 1 } else { self.tenants.len() - 1 };
+            if self.tenants.get(self.turn).is_some_and(|tenant| tenant.consumer.has_frame()) {
+                self.tenants.swap(self.turn, self.awake);
+                self.awake += 1;
+            }
+        }
+        for tenant in &mut self.tenants[..self.awake] {
+            tenant.consumer.prefetch_expected();
             if tenant.consumer.has_frame() {
                 frames += tenant.drain(sink);
             }
         }
-        if self.inbox.has_frame() {
-            frames += self.drain_inbox(sink);
-        }
         frames
+    }
+
+    /// Lets the tenants that have sent nothing since the last review sleep.
+    pub fn review(&mut self) {
+        for place in (0..self.awake).rev() {
+            let tenant = &mut self.tenants[place];
+            let position = Some(tenant.consumer.position());
+            if std::mem::replace(&mut tenant.reviewed, position) == position {
+                self.awake -= 1;
+                self.tenants.swap(place, self.awake);
+            }
+        }
     }
 
     #[inline(never)]
@@ -76,10 +103,12 @@ impl Receiver {
         let ring = marker.map(|(Marker::Join(ring) | Marker::Leave(ring))| ring);
         match (marker, self.tenants.iter().position(|tenant| Some(tenant.ring) == ring)) {
             (Some(Marker::Join(ring)), None) => {
-                self.tenants.push(Tenant { consumer: self.mailbox.consumer(ring), peer, ring });
+                self.tenants.insert(0, Tenant { consumer: self.mailbox.consumer(ring), peer, ring, reviewed: None });
+                self.awake += 1;
             }
             (Some(Marker::Leave(ring)), Some(place)) if self.tenants[place].peer == peer => {
-                let mut tenant = self.tenants.swap_remove(place);
+                let mut tenant = self.tenants.remove(place);
+                self.awake -= usize::from(place < self.awake);
                 while tenant.drain(sink) > 0 {}
                 self.mailbox.reclaim(ring, tenant.consumer);
             }

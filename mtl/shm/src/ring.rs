@@ -301,13 +301,21 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         }
     }
 
+    pub fn position(&self) -> Position {
+        self.tail
+    }
+
     #[inline(always)]
-    pub fn has_frame(&self) -> bool {
+    pub fn prefetch_expected(&self) {
         let mut line = 0;
         while line < self.expected {
             prefetch_to_read(self.ring.data.address(self.ring.offset(self.tail.data.wrapping_add(line))));
             line += LINE;
         }
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
         self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
 

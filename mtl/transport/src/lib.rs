@@ -54,6 +54,7 @@ pub trait Transport {
     }
 
     /// Hands a bounded batch of frames and events to `sink`, and returns zero only if nothing happened.
+    /// A lane that has long been quiet may be looked at only every few polls.
     fn poll(&mut self, sink: &mut impl Sink) -> usize;
 
     /// Lets `reader` read `region`. `None` makes the engine copy instead.
