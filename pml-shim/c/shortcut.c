@@ -81,22 +81,29 @@ static inline receive_t *receive_of(RustmxRequest *engine_request)
     return (receive_t *)((char *)engine_request - offsetof(receive_t, ours.engine));
 }
 
-/* `ompi_request_complete` without its callback, so the engine may be borrowed meanwhile. */
-static inline void announce(ompi_request_t *request, RustmxStatus status)
+static inline void note(ompi_request_t *request, RustmxStatus status)
 {
     request->req_status.MPI_SOURCE = (int)status.source;
     request->req_status.MPI_TAG = status.tag;
     request->req_status.MPI_ERROR = MPI_SUCCESS;
     request->req_status._cancelled = false;
     request->req_status._ucount = status.len;
-    opal_atomic_wmb();
+}
+
+/* `ompi_request_complete` without its callback, so the engine may be borrowed meanwhile. */
+static inline void announce(ompi_request_t *request)
+{
+    /* Open MPI's swap does not release earlier stores. */
+    if (opal_using_threads()) __atomic_thread_fence(__ATOMIC_RELEASE);
     void *waiter = (void *)OPAL_THREAD_SWAP_PTR(&request->req_complete, REQUEST_COMPLETED);
     if (waiter != REQUEST_PENDING) wait_sync_update((ompi_wait_sync_t *)waiter, 1, MPI_SUCCESS);
 }
 
 static bool end_blocking_at_once(RustmxRequest *engine_request, RustmxStatus status)
 {
-    announce(&receive_of(engine_request)->mpi, status);
+    ompi_request_t *request = &receive_of(engine_request)->mpi;
+    note(request, status);
+    announce(request);
     return true;
 }
 
@@ -123,7 +130,7 @@ static inline bool lets_go_last(receive_t *receive)
 }
 
 /* May free the communicator, which calls the engine. */
-static inline void recycle(receive_t *receive)
+static void recycle(receive_t *receive)
 {
     ompi_communicator_t *comm = receive->mpi.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&receive->mpi);
@@ -131,23 +138,24 @@ static inline void recycle(receive_t *receive)
     OBJ_RELEASE(comm);
 }
 
-static inline bool end(receive_t *receive, RustmxStatus status)
+static inline bool end(receive_t *receive)
 {
-    announce(&receive->mpi, status);
+    announce(&receive->mpi);
     return !lets_go_last(receive);
 }
 
 /* Apart, since waking a thread takes calls, for which registers would have to be saved. */
-__attribute__((noinline)) static bool end_among_threads(receive_t *receive, RustmxStatus status)
+__attribute__((noinline)) static bool end_among_threads(receive_t *receive)
 {
-    return end(receive, status);
+    return end(receive);
 }
 
 static bool end_at_once(RustmxRequest *engine_request, RustmxStatus status)
 {
     receive_t *receive = receive_of(engine_request);
     if (OPAL_UNLIKELY(receive->mpi.req_complete_cb)) return false;
-    return OPAL_UNLIKELY(opal_using_threads()) ? end_among_threads(receive, status) : end(receive, status);
+    note(&receive->mpi, status);
+    return OPAL_UNLIKELY(opal_using_threads()) ? end_among_threads(receive) : end(receive);
 }
 
 static void end_later(mca_mtl_request_t *mtl_request)
@@ -161,11 +169,24 @@ static void end_later(mca_mtl_request_t *mtl_request)
     recycle(receive);
 }
 
+__attribute__((noinline)) static int let_go(receive_t *receive)
+{
+    if (lets_go_last(receive)) recycle(receive);
+    return OMPI_SUCCESS;
+}
+
 static int free_receive(ompi_request_t **request)
 {
     receive_t *receive = (receive_t *)*request;
+    opal_object_t *comm = (opal_object_t *)receive->mpi.req_mpi_object.comm;
     *request = MPI_REQUEST_NULL;
-    if (OPAL_LIKELY(lets_go_last(receive))) recycle(receive);
+    if (OPAL_UNLIKELY(opal_using_threads() || receive->ours.owners > 1 || comm->obj_reference_count == 1 ||
+                      receive->mpi.req_f_to_c_index != MPI_UNDEFINED))
+        return let_go(receive);
+    /* All that is then left of `recycle`. */
+    receive->mpi.req_state = OMPI_REQUEST_INVALID;
+    opal_lifo_push_st(&spare_receives.super, &receive->mpi.super.super);
+    comm->obj_reference_count = comm->obj_reference_count - 1;
     return OMPI_SUCCESS;
 }
 

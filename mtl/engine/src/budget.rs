@@ -74,7 +74,7 @@ impl<B: Buffer> State<B> {
     #[inline(always)]
     pub(crate) fn drop_message_if(&mut self, slot: u32, spent: impl FnOnce(&Message) -> bool) -> bool {
         let mut freed = 0;
-        let dropped = self.messages.drop_if(
+        let taken = self.messages.take_if(
             slot,
             #[inline(always)]
             |message| {
@@ -82,7 +82,7 @@ impl<B: Buffer> State<B> {
                 spent(message)
             },
         );
-        if !dropped {
+        if taken.is_none() {
             return false;
         }
         self.budget.used -= freed;

@@ -170,7 +170,7 @@ impl<B: Buffer> State<B> {
     /// Ends a receive with a message that has come in one piece.
     #[inline(always)]
     pub(crate) fn finish_whole(&mut self, slot: u32, source: u32, tag: i32, payload: &[u8]) {
-        let announced = self.receives.drop_if(
+        let announced = self.receives.take_if(
             slot,
             #[inline(always)]
             |Receive { buffer, .. }| {
@@ -178,8 +178,10 @@ impl<B: Buffer> State<B> {
                 buffer.received(Status { source, tag, len: payload.len() })
             },
         );
-        if !announced {
-            self.queue_whole(slot, source, tag, payload.len());
+        match announced {
+            // It has no transfer, and saying so spares the short path its drop code.
+            Some(Receive { transfer, buffer: _buffer, .. }) => std::mem::forget(transfer),
+            None => self.queue_whole(slot, source, tag, payload.len()),
         }
     }
 

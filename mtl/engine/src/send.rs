@@ -59,6 +59,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let (first, second) = ShortHeader::words(envelope);
         let len = payload.len();
         let in_line = len <= TINY
+            && self.transport.sends_in_line(to)
             && self.send_if_allowed(
                 to,
                 len,

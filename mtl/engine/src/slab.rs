@@ -119,17 +119,16 @@ impl<T> Slab<T> {
         value
     }
 
-    /// Lends the tenant of a slot known to have one, and drops it if `spent` says so.
+    /// Lends the tenant of a slot known to have one, and takes it out if `spent` says so.
     #[inline(always)]
-    pub fn drop_if(&mut self, slot: u32, spent: impl FnOnce(&mut T) -> bool) -> bool {
+    pub fn take_if(&mut self, slot: u32, spent: impl FnOnce(&mut T) -> bool) -> Option<T> {
         let entry = &mut self.entries[slot as usize];
-        let spent = spent(entry.value.as_mut().expect("an occupied slot"));
-        if spent {
-            entry.value = None;
-            entry.mark = std::mem::replace(&mut self.free, slot);
-            self.len -= 1;
+        if !spent(entry.value.as_mut().expect("an occupied slot")) {
+            return None;
         }
-        spent
+        entry.mark = std::mem::replace(&mut self.free, slot);
+        self.len -= 1;
+        entry.value.take()
     }
 
     /// Gives back what a flood made it take.

@@ -192,8 +192,13 @@ impl Transport for Router {
     }
 
     #[inline(always)]
-    fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
+    fn sends_in_line(&mut self, to: PeerId) -> bool {
         // shm has a link only to the peers whose lane it is.
+        self.shm.as_mut().is_some_and(|shm| shm.sends_in_line(to))
+    }
+
+    #[inline(always)]
+    fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
         match &mut self.shm {
             Some(shm) => shm.send_in_line(to, len, fill),
             None => false,

@@ -224,6 +224,11 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
+    fn sends_in_line(&mut self, to: PeerId) -> bool {
+        self.links.get_mut(to).is_some_and(|link| link.ring().is_some())
+    }
+
+    #[inline(always)]
     fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
         match self.links.get_mut(to).and_then(|link| link.ring()) {
             Some(ring) if len <= ring::INLINE => ring.push(len, fill).is_ok(),

@@ -41,7 +41,13 @@ pub trait Transport {
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
 
-    /// The same for the few cases that take no call, so that the caller saves no registers. It may refuse any frame.
+    /// Whether `send_in_line` is worth trying.
+    #[inline(always)]
+    fn sends_in_line(&mut self, _to: PeerId) -> bool {
+        false
+    }
+
+    /// `send_with` for the few cases that take no call, so that the caller saves few registers. It may refuse any frame.
     #[inline(always)]
     fn send_in_line(&mut self, _to: PeerId, _max_len: usize, _fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
         false
