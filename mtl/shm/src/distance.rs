@@ -10,8 +10,10 @@ use rustmx_transport::Stores;
 
 /// A line comes from a shared cache in 20 to 70 ns, and from another die or socket in over 100, as from memory.
 const FAR: Duration = Duration::from_nanos(85);
-/// Samples that must agree before the choice turns round, since an interrupt or a busy cache spoils one now and then.
-const CONVICTION: i8 = 3;
+/// Far samples in a row that turn the choice round.
+const CONVICTION: i8 = 8;
+/// A near sample counts for this many. A busy memory often makes a near line look far, but little makes a far one look near.
+const NEAR_WEIGHT: i8 = 4;
 
 #[derive(Default)]
 pub struct Distance {
@@ -37,7 +39,7 @@ impl Distance {
     }
 
     fn vote(&mut self, far: bool) {
-        self.votes = (self.votes + if far { 1 } else { -1 }).clamp(1 - CONVICTION, CONVICTION);
+        self.votes = (self.votes + if far { 1 } else { -NEAR_WEIGHT }).clamp(1 - CONVICTION, CONVICTION);
     }
 }
 
@@ -52,9 +54,9 @@ mod tests {
             samples.iter().for_each(|&far| distance.vote(far));
             distance.stores()
         };
-        assert_eq!(after(&[false, false, false, true, true]), Stores::Cached);
+        assert_eq!(after(&[false, true, true, true].repeat(100)), Stores::Cached);
         assert_eq!(after(&[true; 100]), Stores::Streaming);
-        assert_eq!(after(&[false, false]), Stores::Streaming);
+        assert_eq!(after(&[false]), Stores::Streaming);
         assert_eq!(after(&[false]), Stores::Cached);
     }
 }
