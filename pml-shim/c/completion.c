@@ -89,6 +89,8 @@ void shim_complete(RustmxRequest *engine_request, RustmxEnding ending, RustmxSta
         out->MPI_TAG = status.tag;
         out->_ucount = status.len;
     }
+    /* Open MPI's own signal does not release earlier stores. */
+    __atomic_thread_fence(__ATOMIC_RELEASE);
     if (OPAL_UNLIKELY(request->guarded)) complete_guarded(request);
     else request->super.completion_callback(&request->super);
 }

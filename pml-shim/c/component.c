@@ -68,11 +68,12 @@ static int finalize(mca_mtl_base_module_t *mtl)
 {
     if (shim_in_use) {
         opal_progress_unregister(rustmx_progress);
-        shim_close_shortcut();
         shim_unwrap_bsend_init();
     }
     shim_in_use = false;
     rustmx_stop();
+    /* Only now, since a last frame may still end one of its receives. */
+    shim_close_shortcut();
     shim_unwatch_memory();
     return OMPI_SUCCESS;
 }

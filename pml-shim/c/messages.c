@@ -61,7 +61,6 @@ static inline bool sent_at_once(ompi_communicator_t *comm, int dest, int tag, op
 static inline request_t *prepare(mca_mtl_request_t *mtl_request, bool is_send, const opal_convertor_t *convertor)
 {
     request_t *request = (request_t *)mtl_request;
-    request->engine.at_once = NULL;
     request->guarded = false;
     request->is_send = is_send;
     if (shim_threaded) shim_guard(request, convertor);

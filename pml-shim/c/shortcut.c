@@ -67,7 +67,8 @@ int shim_send_and_wait(uint32_t peer, uint32_t context, uint32_t source, int32_t
 static int start_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
                       mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
 {
-    uint32_t known = short_way_to(comm, dest, type, mode);
+    /* Collectives may hang a callback on the request, and threads would then fight over the one that all share. */
+    uint32_t known = OPAL_UNLIKELY(tag < 0 && shim_threaded) ? 0 : short_way_to(comm, dest, type, mode);
     if (OPAL_UNLIKELY(!known || !rustmx_try_send(known - 1, shim_context(comm), (uint32_t)comm->c_my_rank, tag,
                                                  first_byte(buffer, type), count * type->super.size)))
         return cm.pml_isend(buffer, count, type, dest, tag, mode, comm, request);
@@ -119,7 +120,12 @@ static int receive_now(void *buffer, size_t count, ompi_datatype_t *type, int so
                          &receive.ours.engine);
     for (int polls = 0; polls < POLLS_BEFORE_SLEEPING && !REQUEST_COMPLETE(&receive.mpi); polls++) opal_progress();
     ompi_request_wait_completion(&receive.mpi);
-    if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, receive.mpi.req_status, false);
+    if (status != MPI_STATUS_IGNORE) {
+        /* MPI leaves this field alone in a call that has one status. */
+        int error = status->MPI_ERROR;
+        *status = receive.mpi.req_status;
+        status->MPI_ERROR = error;
+    }
     return receive.mpi.req_status.MPI_ERROR;
 }
 

@@ -21,6 +21,8 @@ pub struct MpiBuffer {
     convertor: *mut c_void,
     /// Does the convertor's work. Counted under the engine's lock, so it outlives its type and its place in the cache.
     plan: Option<Rc<Plan>>,
+    /// Kept here, since cm frees its requests before the last poll.
+    at_once: Option<unsafe extern "C" fn(*mut Request, Status) -> bool>,
 }
 
 impl MpiBuffer {
@@ -38,14 +40,16 @@ impl MpiBuffer {
     ) -> Self {
         // SAFETY: the caller's promise.
         let plan = if convertor.is_null() { None } else { unsafe { plan_for(convertor, len, plans) } };
-        Self { base, len, request, convertor, plan }
+        Self { base, len, request, convertor, plan, at_once: None }
     }
 
     /// # Safety
     /// As for `new`.
     #[inline(always)]
     pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
-        Self { base, len, request, convertor: std::ptr::null_mut(), plan: None }
+        // SAFETY: the caller's promise.
+        let at_once = unsafe { (*request).at_once };
+        Self { base, len, request, convertor: std::ptr::null_mut(), plan: None, at_once }
     }
 
     /// `None` too for an empty buffer at null, where a slice may not be.
@@ -116,6 +120,6 @@ unsafe impl Buffer for MpiBuffer {
     fn received(&mut self, status: rustmx_engine::Status) -> bool {
         let status = Status { source: status.source, tag: status.tag, len: status.len };
         // SAFETY: `new`'s promise, and the function does not call back.
-        status.len <= self.len && unsafe { (*self.request).at_once.is_some_and(|end| end(self.request, status)) }
+        status.len <= self.len && self.at_once.is_some_and(|end| unsafe { end(self.request, status) })
     }
 }

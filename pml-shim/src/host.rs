@@ -10,7 +10,7 @@ pub struct Request {
     /// The engine's name for the operation: an index and a generation.
     pub id: u64,
     /// Ends a receive whose message has come whole and fits, without calling back. If it says no, `Host::complete`
-    /// follows as usual.
+    /// follows as usual. Only `rustmx_receive_bytes` reads it.
     pub at_once: Option<unsafe extern "C" fn(request: *mut Request, status: Status) -> bool>,
 }
 

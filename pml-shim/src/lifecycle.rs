@@ -206,7 +206,7 @@ pub extern "C" fn rustmx_allow_threads() {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rustmx_stop() {
-    // Open MPI has freed its requests by now, so what finishes here completes nothing.
+    // cm has freed its requests by now, so their completions stay in the queue.
     let Some(mut shim) = state::stop() else { return };
     let start = Instant::now();
     while !shim.engine.flush() && start.elapsed() < FLUSH_LIMIT {

@@ -128,7 +128,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             return SendId(0);
         };
         // A short message that is not contiguous needs no entry in any table either.
-        if mode == Mode::Standard && !route.same_process && buffer.as_slice().is_none() {
+        if mode == Mode::Standard && !route.same_process && buffer.size() > 0 && buffer.as_slice().is_none() {
             let (stores, len) = (self.transport.stores(to), buffer.size());
             if self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores)) {
                 self.state.complete(buffer, Outcome::Sent);
