@@ -7,7 +7,7 @@ use crate::copy::{self, Avx512, Node, Packer, Unpacker};
 use crate::{Error, Layout, MAX_DEPTH};
 
 /// Below this, waiting for streaming stores to reach memory takes longer than they save.
-const FEWEST_STREAMED: usize = 512;
+const FEWEST_STREAMED: usize = 320;
 /// Below this, the processor has every line on its way before a prefetch would.
 const FEWEST_PREFETCHED: usize = 512;
 
@@ -108,7 +108,7 @@ impl Plan {
     }
 
     /// As [`Plan::pack_raw`], for an `out` that another core reads next and has read before, such as a piece of a
-    /// shared ring. On x86-64, 512 bytes or more are written past the caches, so that no line has to be won back from the
+    /// shared ring. On x86-64, 320 bytes or more are written past the caches, so that no line has to be won back from the
     /// reader. The stores are ordered before any later one, as ordinary stores are.
     ///
     /// # Safety

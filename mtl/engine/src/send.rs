@@ -19,7 +19,7 @@ const MESSAGE_COST: usize = 256;
 const TINY: usize = 36;
 
 /// Below this, streaming stores would not repay their wait, so the transport is not asked.
-const NEVER_STREAMED: usize = 512;
+const NEVER_STREAMED: usize = 320;
 
 pub struct Send<B> {
     pub buffer: B,

@@ -69,7 +69,7 @@ impl Router {
         let loopback = settings.allows(Loopback::NAME).then(|| Loopback::new(place.name));
         let shm = settings.allows(Shm::NAME).then(|| Shm::open(place.name, &place.node)).transpose();
         let mut shm = shm.map_err(|error| Error::Unavailable(error.to_string()))?;
-        shm.iter_mut().filter(|_| place.crowded).for_each(Shm::prefer_single_copy);
+        shm.iter_mut().filter(|_| place.crowded).for_each(Shm::share_cores);
         let rails = open_rails(settings, place)?;
         if let Err(why) = &rails {
             if !settings.asks_for_rdma() {

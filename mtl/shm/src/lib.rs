@@ -69,7 +69,7 @@ pub struct Shm {
     cookie: u64,
     /// A segment that only this process ever attaches, so peers in any namespace can see whether it lives.
     lifeline: Segment,
-    reads: Reads,
+    crowded: bool,
     siblings_admitted: bool,
     connects_to_sweep: usize,
 }
@@ -107,15 +107,15 @@ impl Shm {
             node: node.into(),
             cookie,
             lifeline,
-            reads: Self::ROUTE.reads,
+            crowded: false,
             siblings_admitted: false,
             connects_to_sweep: 0,
         })
     }
 
-    /// For ranks that take turns on the cores. Their copies cannot overlap, and each ringful would cost two turns.
-    pub fn prefer_single_copy(&mut self) {
-        self.reads = Reads::From(Self::ROUTE.eager_limit);
+    /// For ranks that take turns on the cores.
+    pub fn share_cores(&mut self) {
+        self.crowded = true;
     }
 
     /// Whether the kernel lets this process use single copy at all.
@@ -168,7 +168,10 @@ impl Shm {
             if self.reviews.is_multiple_of(REVIEWS_PER_LEASE) {
                 self.leases.retain(|&peer| self.links.get_mut(peer).is_some_and(|link| link.review()));
             }
-            self.receiver.review();
+            // A poll that passed over a sleeping ring would give the core away.
+            if !self.crowded {
+                self.receiver.review();
+            }
             self.receiver.skip_abandoned();
         }
         for event in self.events.drain(..) {
@@ -212,7 +215,9 @@ impl Transport for Shm {
         let process = Process::new(address.pid.get(), address.cookie.get(), address.cookie_address.get() as usize);
         self.release_departed();
         self.links.insert(peer, Box::new(Link::new(mailbox, process, address.lifeline.get())));
-        Ok(Route { reads: self.reads, ..Self::ROUTE })
+        // Copies that take turns cannot overlap, and each ringful would cost two turns.
+        let reads = if self.crowded { Reads::From(Self::ROUTE.eager_limit) } else { Self::ROUTE.reads };
+        Ok(Route { reads, ..Self::ROUTE })
     }
 
     #[inline(always)]

@@ -43,11 +43,13 @@ impl Link {
 
     #[inline]
     pub fn stores(&mut self) -> Stores {
-        if let Some(Lease { producer, sampled, .. }) = &mut self.lease
+        if let Some(Lease { producer, sampled, ring, .. }) = &mut self.lease
             && producer.position().data().wrapping_sub(*sampled) >= SAMPLE_BYTES
         {
             *sampled = producer.position().data();
             self.distance.sample(|| producer.refresh_credit());
+            // Only the first ring has room to spare, and a reader of memory does best with one unbroken stream.
+            producer.space_frames(*ring == 0 && self.distance.stores() == Stores::Cached);
         }
         self.distance.stores()
     }

@@ -20,6 +20,13 @@ const READ_AHEAD: u32 = 4;
 const PREFETCHED_BYTES: usize = 1024;
 /// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
 const EXPECTED_BYTES: usize = 512;
+/// A core that copies a frame prefetches about this far past its end, and so would take the lines of the next from
+/// the core that is about to write them.
+const SPACING: u32 = 1024;
+/// A shorter frame's copy starts no such prefetch, and a longer one hides it.
+const SPACED: std::ops::Range<usize> = 1024..9 << 10;
+/// A frame this long takes as long to copy as the next one's slot takes to come.
+const SLOT_TIME_BYTES: usize = 4096;
 /// Data read between returns of credit, at most.
 const CREDIT_BYTES: u32 = 64 << 10;
 /// Set in a published length: the frame is the transport's own.
@@ -113,13 +120,13 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     }
 
     #[inline(always)]
-    fn place(&self, head: Position, len: usize) -> Place {
+    fn place(&self, head: Position, len: usize, spacing: u32) -> Place {
         let slot = head.slot.wrapping_add(1);
         if len <= INLINE {
             return Place { slot: head.slot, inline: true, data_start: head.data, end: Position { slot, ..head } };
         }
         assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the route's limit");
-        let room = (len as u32).next_multiple_of(LINE);
+        let room = (len as u32).next_multiple_of(LINE) + if SPACED.contains(&len) { spacing } else { 0 };
         let to_wrap = self.data.len() - self.offset(head.data) as u32;
         let data = head.data.wrapping_add(room + if room > to_wrap { to_wrap } else { 0 });
         // A frame ends on a line, so that the usual payload, a multiple of 64 behind a header, is whole lines.
@@ -179,7 +186,7 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     ) -> Result<(), Full> {
         let mut head = self.head.reserved.0.load(Relaxed);
         let place = loop {
-            let place = self.place(Position::from_bits(head), len);
+            let place = self.place(Position::from_bits(head), len, 0);
             if !self.fits(place, self.credit()) {
                 // A stale head may lie behind the credit, which looks like no room.
                 let fresh = self.head.reserved.0.load(Relaxed);
@@ -207,6 +214,7 @@ pub struct Producer<'a, const SLOTS: usize> {
     ring: Ring<'a, SLOTS>,
     head: Position,
     credit: Position,
+    spacing: u32,
 }
 
 impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
@@ -214,11 +222,16 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
     /// Nobody else sends into the ring while this lives, and its consumer has returned all credit.
     pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
         let credit = ring.credit();
-        Self { ring, head: credit, credit }
+        Self { ring, head: credit, credit, spacing: 0 }
     }
 
     pub fn position(&self) -> Position {
         self.head
+    }
+
+    /// Leaves room between frames of middling length, or not.
+    pub fn space_frames(&mut self, spaced: bool) {
+        self.spacing = if spaced { SPACING } else { 0 };
     }
 
     /// Loads the credit, and says whether the consumer has returned more.
@@ -230,7 +243,7 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
 
     #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
-        let place = self.ring.place(self.head, len);
+        let place = self.ring.place(self.head, len, self.spacing);
         if !self.ring.fits(place, self.credit) {
             self.refresh_credit();
             if !self.ring.fits(place, self.credit) {
@@ -365,6 +378,9 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
             let start = self.ring.offset(extent as u32);
             for line in (0..len.min(PREFETCHED_BYTES)).step_by(64) {
                 prefetch_to_read(self.ring.data.address(start + line));
+            }
+            if len >= SLOT_TIME_BYTES {
+                prefetch_to_read(self.ring.slot(stamp as u32));
             }
             self.tail.data = (extent >> 32) as u32;
             self.expected = if len < EXPECTED_BYTES { len as u32 } else { 0 };
