@@ -63,13 +63,15 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
         if self.state.matcher.has_messages(pattern.context) || !self.state.peers.failures.is_empty() {
-            return self.receive_among_messages(Receive { buffer, pattern, transfer: None });
+            return self.receive_among_messages(pattern.context, pattern.source, pattern.tag, (buffer,));
         }
         ReceiveId(self.state.post(pattern, buffer).bits())
     }
 
+    /// Takes the pattern in pieces and the buffer wrapped anew, so that the short path keeps both in registers.
     #[inline(never)]
-    fn receive_among_messages(&mut self, Receive { buffer, pattern, .. }: Receive<B>) -> ReceiveId {
+    fn receive_among_messages(&mut self, context: u32, source: u32, tag: i32, (buffer,): (B,)) -> ReceiveId {
+        let pattern = Pattern { context, source, tag };
         if let Some(message) = self.state.matcher.take_message(pattern) {
             return self.deliver(message, pattern, buffer);
         }

@@ -50,7 +50,7 @@ struct Entry<T> {
 pub struct Slab<T> {
     entries: Vec<Entry<T>>,
     free: u32,
-    len: u32,
+    len: usize,
     generation: u32,
     peak: usize,
 }
@@ -145,7 +145,7 @@ impl<T> Slab<T> {
     }
 
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.len
     }
 
     /// The most that it has held at once.
