@@ -112,6 +112,8 @@ fn a_million_sends_wait_at_the_budget() {
         let warned = Instant::now();
         nap_until(|| warned.elapsed() > Duration::from_millis(1200));
     }
+    // Lies above the flood in the heap, which then cannot simply shrink.
+    let _later = std::hint::black_box(vec![1u8; 100 * KIB]);
     step!("the flood");
     for seed in 0..COUNT {
         if rank() == 0 {

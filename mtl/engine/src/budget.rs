@@ -12,24 +12,40 @@ use crate::buffer::copy_short;
 use crate::peers::Arriving;
 use crate::receive::{KEPT_INLINE, Message};
 use crate::wire::{Announcement, Control};
-use crate::{Buffer, State};
+use crate::{Buffer, State, heap};
 
 /// A payload this short costs the receiver less than its envelope does, so holding it back would save nothing.
 pub const ALWAYS_EAGER: usize = 64;
 /// What a waiting message takes beside its payload: its entry, its place in the queues, the allocator's header.
 const OVERHEAD: usize = size_of::<Message>() + 64;
+/// The heap's pages go back after it has held this much. A collective's lesser bursts would only fault them in again.
+const FLOOD: usize = 64 << 20;
+/// A flood is over with this little left, since a program may leave some messages unreceived for long.
+const EBB: usize = 1 << 20;
 
 pub struct Budget {
     limit: usize,
     used: usize,
-    pub peak: usize,
+    /// The most used since the last flood ended.
+    crest: usize,
+    earlier_peak: usize,
     /// The peers that we have told to hold their payloads.
     held: BTreeSet<PeerId>,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, peak: 0, held: BTreeSet::new() }
+        Self { limit, used: 0, crest: 0, earlier_peak: 0, held: BTreeSet::new() }
+    }
+
+    pub fn peak(&self) -> usize {
+        self.crest.max(self.earlier_peak)
+    }
+
+    #[cold]
+    fn end_flood(&mut self) {
+        (self.earlier_peak, self.crest) = (self.peak(), self.used);
+        heap::release_free_pages();
     }
 }
 
@@ -55,7 +71,7 @@ impl<B: Buffer> State<B> {
             self.peers[peer].arriving = Some(Arriving::Message(message));
         }
         self.budget.used += cost(&announcement, offered);
-        self.budget.peak = self.budget.peak.max(self.budget.used);
+        self.budget.crest = self.budget.crest.max(self.budget.used);
 
         if !self.matcher.add_message(announcement.envelope, message.slot()) {
             return self.orphan(message.slot());
@@ -89,6 +105,9 @@ impl<B: Buffer> State<B> {
         if self.messages.is_empty() {
             self.messages.trim();
             self.matcher.trim_messages();
+        }
+        if self.budget.crest >= FLOOD && self.budget.used <= EBB {
+            self.budget.end_flood();
         }
         // Resuming at half the limit keeps a steady flood from switching at every message.
         if !self.budget.held.is_empty() && self.budget.used <= self.budget.limit / 2 {

@@ -8,6 +8,7 @@ mod budget;
 mod buffer;
 mod cancel;
 mod failure;
+mod heap;
 pub mod matching;
 mod outgoing;
 mod peers;

@@ -60,7 +60,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let state = &self.state;
         let Stats { transports, sent, .. } = &state.stats;
         let sent = (0..transports.len()).flat_map(|row| sent.iter().flat_map(move |protocol| protocol[row]));
-        let peaks = [state.receives.peak(), state.sends.peak(), state.messages.peak(), state.budget.peak];
+        let peaks = [state.receives.peak(), state.sends.peak(), state.messages.peak(), state.budget.peak()];
         let values = sent.chain(peaks.map(|peak| peak as u64));
         // Several endpoints report under the same names.
         let mut sums = BTreeMap::new();
