@@ -18,6 +18,9 @@ enum { RECEIVES_PER_BLOCK = 64 };
 /* Under threads, Open MPI's own wait first sets up a condition variable, which takes longer than a short reply. */
 enum { POLLS_BEFORE_SLEEPING = 256 };
 
+/* In `req_complete` once the user has freed a pending receive, so that one swap both ends it and tells who recycles it. */
+#define REQUEST_ABANDONED ((void *)2)
+
 typedef struct {
     ompi_request_t mpi;
     request_t ours;
@@ -91,21 +94,24 @@ static inline void note(ompi_request_t *request, RustmxStatus status)
     request->req_status._ucount = status.len;
 }
 
-/* `ompi_request_complete` without its callback, so the engine may be borrowed meanwhile. */
-static inline void announce(ompi_request_t *request)
+/* `ompi_request_complete` without its callback, so the engine may be borrowed meanwhile. Says whether the user still
+ * holds the request, which we must then leave alone. */
+static inline bool announce(ompi_request_t *request, int error)
 {
     /* Open MPI's swap does not release earlier stores. */
     if (opal_using_threads()) __atomic_thread_fence(__ATOMIC_RELEASE);
     void *waiter = (void *)OPAL_THREAD_SWAP_PTR(&request->req_complete, REQUEST_COMPLETED);
-    if (waiter != REQUEST_PENDING) wait_sync_update((ompi_wait_sync_t *)waiter, 1, MPI_SUCCESS);
+    if (OPAL_LIKELY(waiter == REQUEST_PENDING)) return true;
+    if (waiter == REQUEST_ABANDONED) return false;
+    wait_sync_update((ompi_wait_sync_t *)waiter, 1, error);
+    return true;
 }
 
 static bool end_blocking_at_once(RustmxRequest *engine_request, RustmxStatus status)
 {
     ompi_request_t *request = &receive_of(engine_request)->mpi;
     note(request, status);
-    announce(request);
-    return true;
+    return announce(request, MPI_SUCCESS);
 }
 
 static int receive_now(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
@@ -129,70 +135,76 @@ static int receive_now(void *buffer, size_t count, ompi_datatype_t *type, int so
     return receive.mpi.req_status.MPI_ERROR;
 }
 
-/* A non-blocking receive has two owners, the user and the engine, and either may be the last to let go. */
-static inline bool lets_go_last(receive_t *receive)
+/* The world is never freed, and under threads each count costs an atomic operation. */
+static inline bool is_counted(const ompi_communicator_t *comm)
 {
-    return OPAL_THREAD_ADD_FETCH32(&receive->ours.owners, -1) == 0;
+    return comm != MPI_COMM_WORLD;
 }
 
 /* May free the communicator, which calls the engine. */
 static void recycle(receive_t *receive)
 {
+    /* Pairs with the release by whichever side let go first. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
     ompi_communicator_t *comm = receive->mpi.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&receive->mpi);
     opal_free_list_return(&spare_receives, &receive->mpi.super);
-    OBJ_RELEASE(comm);
-}
-
-static inline bool end(receive_t *receive)
-{
-    announce(&receive->mpi);
-    return !lets_go_last(receive);
+    if (is_counted(comm)) OBJ_RELEASE(comm);
 }
 
 /* Apart, since waking a thread takes calls, for which registers would have to be saved. */
-__attribute__((noinline)) static bool end_among_threads(receive_t *receive)
+__attribute__((noinline)) static bool announce_among_threads(ompi_request_t *request)
 {
-    return end(receive);
+    return announce(request, MPI_SUCCESS);
 }
 
 static bool end_at_once(RustmxRequest *engine_request, RustmxStatus status)
 {
-    receive_t *receive = receive_of(engine_request);
-    if (OPAL_UNLIKELY(receive->mpi.req_complete_cb)) return false;
-    note(&receive->mpi, status);
-    return OPAL_UNLIKELY(opal_using_threads()) ? end_among_threads(receive) : end(receive);
+    ompi_request_t *request = &receive_of(engine_request)->mpi;
+    if (OPAL_UNLIKELY(request->req_complete_cb)) return false;
+    note(request, status);
+    return OPAL_UNLIKELY(opal_using_threads()) ? announce_among_threads(request) : announce(request, MPI_SUCCESS);
 }
 
 static void end_later(mca_mtl_request_t *mtl_request)
 {
-    receive_t *receive = (receive_t *)mtl_request->ompi_req;
-    /* With no owner, `end_at_once` has left only the recycling. */
-    if (__atomic_load_n(&receive->ours.owners, __ATOMIC_ACQUIRE) > 0) {
-        ompi_request_complete(&receive->mpi, true);
-        if (!lets_go_last(receive)) return;
+    ompi_request_t *request = mtl_request->ompi_req;
+    /* If it is complete, `end_at_once` found it abandoned. */
+    if (!REQUEST_COMPLETE(request)) {
+        ompi_request_complete_fn_t callback = request->req_complete_cb;
+        request->req_complete_cb = NULL;
+        /* One that frees the request only abandons it. */
+        if (callback) callback(request);
+        if (announce(request, request->req_status.MPI_ERROR)) return;
     }
-    recycle(receive);
+    recycle((receive_t *)request);
 }
 
 __attribute__((noinline)) static int let_go(receive_t *receive)
 {
-    if (lets_go_last(receive)) recycle(receive);
+    volatile void *pending = REQUEST_PENDING;
+    bool abandoned = !REQUEST_COMPLETE(&receive->mpi) &&
+                     __atomic_compare_exchange_n(&receive->mpi.req_complete, &pending, REQUEST_ABANDONED, false,
+                                                 __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    if (!abandoned) recycle(receive);
     return OMPI_SUCCESS;
 }
 
 static int free_receive(ompi_request_t **request)
 {
     receive_t *receive = (receive_t *)*request;
-    opal_object_t *comm = (opal_object_t *)receive->mpi.req_mpi_object.comm;
     *request = MPI_REQUEST_NULL;
-    if (OPAL_UNLIKELY(opal_using_threads() || receive->ours.owners > 1 || comm->obj_reference_count == 1 ||
+    if (OPAL_UNLIKELY(opal_using_threads() || !REQUEST_COMPLETE(&receive->mpi) ||
                       receive->mpi.req_f_to_c_index != MPI_UNDEFINED))
         return let_go(receive);
+    if (is_counted(receive->mpi.req_mpi_object.comm)) {
+        opal_object_t *comm = (opal_object_t *)receive->mpi.req_mpi_object.comm;
+        if (OPAL_UNLIKELY(comm->obj_reference_count == 1)) return let_go(receive);
+        comm->obj_reference_count = comm->obj_reference_count - 1;
+    }
     /* All that is then left of `recycle`. */
     receive->mpi.req_state = OMPI_REQUEST_INVALID;
     opal_lifo_push_st(&spare_receives.super, &receive->mpi.super.super);
-    comm->obj_reference_count = comm->obj_reference_count - 1;
     return OMPI_SUCCESS;
 }
 
@@ -214,14 +226,13 @@ static OBJ_CLASS_INSTANCE(receive_t, ompi_request_t, construct_receive, NULL);
 static inline int post(receive_t *receive, void *buffer, size_t count, ompi_datatype_t *type, int source, int tag,
                        ompi_communicator_t *comm, ompi_request_t **request)
 {
-    OBJ_RETAIN(comm);
+    if (is_counted(comm)) OBJ_RETAIN(comm);
     receive->mpi.req_mpi_object.comm = comm;
     receive->mpi.req_state = OMPI_REQUEST_ACTIVE;
     receive->mpi.req_complete = REQUEST_PENDING;
     receive->mpi.req_complete_cb = NULL;
     /* A failed MPI_Waitall reads it early. */
     receive->mpi.req_status.MPI_ERROR = MPI_SUCCESS;
-    receive->ours.owners = 2;
     *request = &receive->mpi;
     return rustmx_receive_bytes(shim_context(comm), (uint32_t)source, tag, first_byte(buffer, type),
                                 count * type->super.size, &receive->ours.engine);

@@ -2,10 +2,11 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustmx::internal::Router;
 use rustmx_engine::{Buffer, Completion, Engine, Outcome, Pattern};
+use spin::mutex::SpinMutex;
+use spin::relax::Yield;
 
 use crate::buffer::MpiBuffer;
 use crate::host::{Ending, Host, Request, Status};
@@ -23,20 +24,21 @@ struct Global(UnsafeCell<Option<Shim>>);
 unsafe impl Sync for Global {}
 
 static SHIM: Global = Global(UnsafeCell::new(None));
-static LOCK: Mutex<()> = Mutex::new(());
+/// Unlocks with a plain store. A lock that sleeps needs an atomic swap, which would wait for the frame just written.
+static LOCK: SpinMutex<(), Yield> = SpinMutex::new(());
 static THREADED: AtomicBool = AtomicBool::new(false);
 static HOST: AtomicPtr<Host> = AtomicPtr::new(std::ptr::null_mut());
 
 pub fn start(shim: Shim, host: &'static Host, threaded: bool) {
     HOST.store(std::ptr::from_ref(host).cast_mut(), Relaxed);
     THREADED.store(threaded, Relaxed);
-    let _guard = lock();
+    let _guard = LOCK.lock();
     // SAFETY: we hold the lock, and no call that borrows the shim reaches this one.
     unsafe { *SHIM.0.get() = Some(shim) };
 }
 
 pub fn stop() -> Option<Shim> {
-    let _guard = lock();
+    let _guard = LOCK.lock();
     // SAFETY: as in `start`.
     unsafe { (*SHIM.0.get()).take() }
 }
@@ -45,10 +47,6 @@ pub fn stop() -> Option<Shim> {
 pub fn host() -> &'static Host {
     // SAFETY: `start` stored a static reference before any operation could begin.
     unsafe { &*HOST.load(Relaxed) }
-}
-
-fn lock() -> MutexGuard<'static, ()> {
-    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Lends the shim to `work`, which must not reach `Host::complete`.
@@ -69,7 +67,7 @@ pub fn with<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
 /// Has a copy of `work` to itself, so that a job without threads spends nothing on them.
 #[inline(never)]
 fn with_lock<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
-    let _guard = lock();
+    let _guard = LOCK.lock();
     // SAFETY: we hold the lock.
     unsafe { lend(work) }
 }

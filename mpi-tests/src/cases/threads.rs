@@ -12,13 +12,17 @@ use std::{
 use fastrand::Rng;
 
 use super::Case;
-use crate::{talk::*, wrapper::job::with_attached_buffer};
+use crate::{
+    talk::*,
+    wrapper::job::{fortran_handle, with_attached_buffer},
+};
 
 pub const CASES: &[Case] = &[
     case!(each_matched_probe_gets_its_own_message).threaded(),
     case!(every_kind_of_request_at_once).threaded(),
     case!(active_requests_are_freed_while_others_progress).threaded(),
     case!(a_send_is_reused_the_moment_another_thread_completes_it).threaded().ranks(1),
+    case!(a_receive_is_freed_the_moment_another_thread_ends_it).threaded().ranks(1),
     case!(a_blocked_thread_does_not_block_the_rest).threaded(),
     case!(threads_share_a_type_from_its_first_use).threaded(),
     case!(types_come_and_go_in_every_thread).threaded(),
@@ -142,6 +146,29 @@ fn a_send_is_reused_the_moment_another_thread_completes_it() {
         }
         to(0, STOP).put(0, 0);
     });
+}
+
+/// Each receive holds the communicator, whose Fortran handle comes free only if every one was let go exactly once.
+fn a_receive_is_freed_the_moment_another_thread_ends_it() {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    let comm = world().duplicate();
+    let handle = fortran_handle(&comm);
+    thread::scope(|scope| {
+        scope.spawn(|| from(0, 0).get(0, 0));
+        let mut random = Rng::with_seed(4);
+        for round in (0..150_000).take_while(|_| Instant::now() < deadline) {
+            step!("round {round}");
+            // One that is too short ends outside the engine's lock.
+            let receive = from(0, 1).on(&comm).irecv(blank(if round % 4 == 0 { 4 } else { 8 }));
+            to(0, 1).on(&comm).put(8, round);
+            (0..random.u8(..40)).for_each(|_| std::hint::spin_loop());
+            drop(receive);
+        }
+        to(0, 0).put(0, 0);
+    });
+    assert_ne!(fortran_handle(&world().duplicate()), handle);
+    drop(comm);
+    assert_eq!(fortran_handle(&world().duplicate()), handle);
 }
 
 /// Threads wait in blocking calls that only another thread of the same rank can satisfy.
