@@ -115,6 +115,8 @@ struct State<B> {
     matcher: Matcher,
     sends: Slab<Send<B>>,
     receives: Slab<Receive<B>>,
+    /// The sum of `wanted` over the receives' transfers.
+    bytes_wanted: usize,
     messages: Slab<Message>,
     /// Senders still waiting on messages whose context closed: they can only cancel.
     orphans: hashbrown::HashSet<(PeerId, Handle)>,
@@ -141,6 +143,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             matcher: Matcher::default(),
             sends: Slab::default(),
             receives: Slab::default(),
+            bytes_wanted: 0,
             messages: Slab::default(),
             orphans: hashbrown::HashSet::new(),
             completions: VecDeque::new(),

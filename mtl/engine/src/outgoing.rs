@@ -14,8 +14,8 @@ use crate::{Buffer, Engine, Mode, Outcome, remote};
 const STREAM_BURST: usize = 8;
 /// The same for sends that had to wait, which are mostly short.
 const SEND_BURST: usize = 256;
-/// A message is cut in about this many, so the receiver's copy ends soon after the sender's.
-const PIECES: usize = 8;
+/// A message is cut in about this many, so that the two sides' copies overlap. More would cost more to start than they save.
+const PIECES: usize = 4;
 /// Streaming stores end with a wait for memory, which shorter pieces would not repay.
 const MIN_STREAMED_PIECE: usize = 8 << 10;
 

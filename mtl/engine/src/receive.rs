@@ -25,6 +25,8 @@ pub struct Transfer {
     pub owes_done: bool,
     /// Empty if there is none, or it has failed us.
     pub key: RemoteKey,
+    /// Bytes that come, by any way.
+    pub wanted: usize,
     /// Frames have brought the bytes before this.
     pub front: usize,
     /// Frames need bring nothing from here on: it does not fit, or remote reads cover it.
@@ -213,10 +215,12 @@ impl<B: Buffer> State<B> {
             send: message.send,
             owes_done: true,
             key: RemoteKey::from_slice(key),
+            wanted: back,
             front: payload.len(),
             back,
             reading: 0,
         }));
+        self.bytes_wanted += back;
         if payload.len() == back || self.peers[peer].health >= Health::Failed {
             self.finish_transfer(handle);
         } else if offered {
@@ -230,6 +234,7 @@ impl<B: Buffer> State<B> {
     pub(crate) fn finish_transfer(&mut self, receive: Handle) {
         let Receive { buffer, transfer, .. } = self.receives.take(receive.slot());
         let transfer = transfer.expect("a matched receive");
+        self.bytes_wanted -= transfer.wanted;
         assert_eq!(transfer.reading, 0, "the transport still writes to this buffer");
         if transfer.front < transfer.back {
             return self.complete(buffer, Outcome::Failed(transfer.peer));

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
+use rustmx_transport::{PeerId, ReadFailed, Reads, Stores, Transport};
 
 use crate::arrival::Violation;
 use crate::peers::Health;
@@ -15,6 +15,8 @@ use crate::{Buffer, Engine, Outcome, State, buffer, remote};
 
 /// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
 const RESCUE_LEN: usize = 512 << 10;
+/// About a core's share of the last cache. With more still to come, a fragment would leave it before it was read.
+const CACHED_LEN: usize = 4 << 20;
 
 /// Pulled receives that could be read instead.
 pub struct Stalls {
@@ -142,6 +144,7 @@ impl<B: Buffer> State<B> {
         let peer = &mut self.peers[from];
         peer.fragments = peer.fragments.wrapping_add(1);
         let eager = peer.arriving == Some(crate::peers::Arriving::Receive(receive));
+        let bytes_wanted = self.bytes_wanted;
         // Fragments may trail a receive that reads have finished.
         let Some((buffer, transfer)) = self.transfer(receive) else { return Ok(()) };
         if transfer.peer != from || eager || (offset != transfer.front && !transfer.owes_done) {
@@ -150,7 +153,11 @@ impl<B: Buffer> State<B> {
         // After a failed read, the first pull's last fragments may come before or overlap the second's.
         let end = (offset + bytes.len()).min(transfer.back);
         if offset <= transfer.front && transfer.front < end {
-            buffer.unpack(transfer.front, &bytes[transfer.front - offset..end - offset]);
+            let piece = &bytes[transfer.front - offset..end - offset];
+            match buffer.as_mut_slice().filter(|_| bytes_wanted - end > CACHED_LEN) {
+                Some(all) => buffer::copy_with(Stores::Streaming, piece, &mut all[transfer.front..end]),
+                None => buffer.unpack(transfer.front, piece),
+            }
             transfer.front = end;
             if end == transfer.back && transfer.reading == 0 {
                 self.finish_transfer(receive);

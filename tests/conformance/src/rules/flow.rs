@@ -22,6 +22,18 @@ pub fn the_last_of_a_flood_is_received_first<F: Fabric>() {
     }
 }
 
+/// With megabytes still to come, fragments take other stores, which need whole lines.
+pub fn long_messages_arrive_whole_past_the_caches<F: Fabric>() {
+    let mut job = Job::<F>::new(2);
+    let messages = [1, 63, 64, 333].map(|odd| pattern_bytes((3 << 19) + odd, odd));
+    // The first receive is too short, and the others too long.
+    let receives = [(3 << 19) - 7, 2 << 20, 2 << 20, 2 << 20].map(|room| job.receive(1, 0, 0, room));
+    messages.iter().for_each(|message| _ = job.send(0, 1, 0, message));
+    for (receive, message) in receives.into_iter().zip(&messages) {
+        job.expect(receive, 0, 0, message);
+    }
+}
+
 pub fn senders_hold_payloads_past_the_budget<F: Fabric>() {
     const COUNT: usize = 500;
     let mut job = frugal_job::<F>();

@@ -30,6 +30,7 @@ macro_rules! every_rule {
             flow {
                 the_last_of_a_flood_is_received_first senders_hold_payloads_past_the_budget
                 a_completed_send_needs_no_more_help many_senders_each_keep_their_order
+                long_messages_arrive_whole_past_the_caches
             }
         }
     };
