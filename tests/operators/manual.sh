@@ -37,7 +37,8 @@ test_every_message_in_the_tables_is_provoked_here() {
 }
 
 test_a_missing_component() {
-    job -np 2 "${named[@]}" "$(program ring)"
+    # Without mpirun, which now and then garbles a help text that a rank passes on to it.
+    attempt isolated env OMPI_MCA_ess_singleton_isolated=1 OMPI_MCA_pml=cm OMPI_MCA_mtl=rustmx "$(program ring)"
     failed
     quoted "A requested component was not found"
     quoted "PML cm cannot be selected"
