@@ -173,9 +173,10 @@ static void end_later(mca_mtl_request_t *mtl_request)
     if (!REQUEST_COMPLETE(request)) {
         ompi_request_complete_fn_t callback = request->req_complete_cb;
         request->req_complete_cb = NULL;
-        /* One that frees the request only abandons it. */
-        if (callback) callback(request);
-        if (announce(request, request->req_status.MPI_ERROR)) return;
+        /* One that frees the request only abandons it. It must then never look complete, or the thread that is still
+         * setting the callback would call it again. */
+        bool freed = callback && callback(request) && request->req_complete == REQUEST_ABANDONED;
+        if (!freed && announce(request, request->req_status.MPI_ERROR)) return;
     }
     recycle((receive_t *)request);
 }
