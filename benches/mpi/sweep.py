@@ -6,7 +6,7 @@ from typing import NamedTuple
 POWERS = [1 << power for power in range(3, 23)]
 # The last sizes of rustmx's protocols on shm: a payload within its slot (36 bytes, but sizes are whole words),
 # one that is never streamed, one piece, the shortest pieces, and an eager message.
-EDGES = [32, 312, 4 << 10, 16 << 10, 64 << 10]
+EDGES = [32, 312, 8 << 10, 32 << 10, 64 << 10]
 SIZES = sorted({*POWERS, *(size * 3 // 2 for size in POWERS[1:-1]), *(edge + 8 for edge in EDGES)})
 
 

@@ -1,11 +1,8 @@
 //! The memory that an operation sends from or receives into.
 
-use std::sync::LazyLock;
-
-use rustmx_datatype::{Layout, Plan};
 use rustmx_transport::Stores;
 
-use crate::Status;
+use crate::{Status, far_copy};
 
 /// A message's bytes in packed order, however they lie in memory.
 ///
@@ -104,13 +101,9 @@ pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
 /// `to.copy_from_slice(from)`, by the kind of store that suits the transport.
 #[inline]
 pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
-    static BYTES: LazyLock<Plan> =
-        LazyLock::new(|| Plan::compile(Layout::new().blocks(0, 1, 1, 0), 1).expect("the simplest layout"));
     match stores {
         Stores::Cached => to.copy_from_slice(from),
-        // SAFETY: the plan reads as many bytes as it writes.
-        #[allow(unsafe_code)]
-        Stores::Streaming => unsafe { BYTES.pack_streaming_raw(from.as_ptr(), 0, &mut to[..from.len()]) },
+        Stores::Streaming => far_copy::for_a_far_core(from, to),
     }
 }
 

@@ -8,6 +8,7 @@ mod budget;
 mod buffer;
 mod cancel;
 mod failure;
+mod far_copy;
 mod heap;
 pub mod matching;
 mod outgoing;

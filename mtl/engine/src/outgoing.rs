@@ -16,8 +16,6 @@ const STREAM_BURST: usize = 8;
 const SEND_BURST: usize = 256;
 /// A message is cut in about this many, so that the two sides' copies overlap. More would cost more to start than they save.
 const PIECES: usize = 4;
-/// Streaming stores end with a wait for memory, which shorter pieces would not repay.
-const MIN_STREAMED_PIECE: usize = 8 << 10;
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Sends what waits in the backlogs, and returns the number of frames.
@@ -155,9 +153,8 @@ struct Cut {
 impl Cut {
     #[inline]
     fn new(route: &Route, stores: Stores, len: usize) -> Self {
-        let shortest = if stores == Stores::Streaming { MIN_STREAMED_PIECE } else { route.min_piece as usize };
         let longest = route.frame_limit as usize - size_of::<LongHeader>();
-        let piece = (len / PIECES).max(shortest).min(longest);
+        let piece = (len / PIECES).max(route.min_piece as usize).min(longest);
         // Whole cache lines keep every piece aligned as the first is.
         Self { piece: if len <= piece { len } else { piece & !63 }, stores }
     }

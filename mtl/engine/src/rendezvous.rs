@@ -5,13 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-use rustmx_transport::{PeerId, ReadFailed, Reads, Stores, Transport};
+use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
 use crate::arrival::Violation;
 use crate::peers::Health;
 use crate::slab::Handle;
 use crate::wire::Control;
-use crate::{Buffer, Engine, Outcome, State, buffer, remote};
+use crate::{Buffer, Engine, Outcome, State, buffer, far_copy, remote};
 
 /// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
 const RESCUE_LEN: usize = 512 << 10;
@@ -155,7 +155,7 @@ impl<B: Buffer> State<B> {
         if offset <= transfer.front && transfer.front < end {
             let piece = &bytes[transfer.front - offset..end - offset];
             match buffer.as_mut_slice().filter(|_| bytes_wanted - end > CACHED_LEN) {
-                Some(all) => buffer::copy_with(Stores::Streaming, piece, &mut all[transfer.front..end]),
+                Some(all) => far_copy::past_the_caches(piece, &mut all[transfer.front..end]),
                 None => buffer.unpack(transfer.front, piece),
             }
             transfer.front = end;

@@ -81,7 +81,7 @@ impl Shm {
         transport: Self::NAME,
         frame_limit: mailbox::FRAME_LIMIT as u32,
         // Below this, a further frame costs more than overlapping the two copies saves.
-        min_piece: 4 << 10,
+        min_piece: 8 << 10,
         // Past this, waiting for the receive adds a few percent, and spares an unexpected message its third copy.
         eager_limit: 64 << 10,
         // The kernel's copy pins page after page, and loses to two copies on two cores at every size.

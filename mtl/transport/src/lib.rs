@@ -138,7 +138,7 @@ pub enum Appetite {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     Cached,
-    /// Past the caches, because the reader's core is further away than memory is, or it comes too late.
+    /// Past the caches, because the reader's core is further away than memory is.
     Streaming,
 }
 
