@@ -58,7 +58,8 @@ mod tests {
 
     #[test]
     fn each_copy_writes_just_its_range_at_any_alignment() {
-        let copies: &[fn(&[u8], &mut [u8])] = &[
+        type Copier = fn(&[u8], &mut [u8]);
+        let copies: &[Copier] = &[
             past_the_caches,
             for_a_far_core,
             #[cfg(target_arch = "x86_64")]
