@@ -1,9 +1,13 @@
 # shellcheck shell=bash disable=SC2154
 # make install, make uninstall and make deb.
 
+# Each prefix needs the command linked anew, which takes a minute if it is optimised.
+unoptimised=(CARGO_PROFILE_RELEASE_{OPT_LEVEL=0,LTO=off,CODEGEN_UNITS=16})
+
 # The component is built already, and each test says where things go.
 run_make() {
-    attempt env -u MAKEFLAGS -u PREFIX -u DESTDIR make -o component "RUSTMX_COMPONENT_DIR=$components" "$@"
+    attempt env -u MAKEFLAGS -u PREFIX -u DESTDIR "${unoptimised[@]}" \
+        make -o component "RUSTMX_COMPONENT_DIR=$components" "$@"
 }
 
 no_files_in() {
@@ -58,7 +62,7 @@ test_a_prefix_with_a_colon_is_refused() {
 }
 
 test_the_package_runs_a_job() {
-    attempt scripts/build-deb "$components/mca_mtl_rustmx.so" ~
+    attempt env "${unoptimised[@]}" scripts/build-deb "$components/mca_mtl_rustmx.so" ~
     succeeded
     attempt dpkg-deb --field ~/rustmx_*.deb Depends
     says "libopenmpi"
