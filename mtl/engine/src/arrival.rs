@@ -32,6 +32,12 @@ impl<B: Buffer> Sink for State<B> {
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
         self.fail(peer, Health::Leaving, format_args!("has failed: {cause}"));
     }
+
+    fn peer_silent(&mut self, peer: PeerId, cause: String) {
+        if self.peers[peer].health == Health::Sound {
+            tracing::warn!("{} is silent: {cause}", self.peers.describe(peer));
+        }
+    }
 }
 
 impl<B: Buffer> State<B> {

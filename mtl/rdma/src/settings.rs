@@ -3,6 +3,7 @@
 use crate::Error;
 use crate::address::{Gid, Network};
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// `None` leaves a choice to rustmx. A wrong value is reported when a transport opens.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,6 +15,8 @@ pub struct Settings {
     pub traffic_class: Option<u32>,
     /// With or without the membership bit.
     pub partition_key: Option<u32>,
+    /// How long a peer that owes an answer may stay silent before it is given up. `None` waits for ever.
+    pub peer_timeout: Option<Duration>,
 }
 
 /// The top bit of a partition key. Two members that both lack it cannot talk.

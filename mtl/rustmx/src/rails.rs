@@ -191,6 +191,12 @@ impl Rails {
         events
     }
 
+    /// Makes the next poll visit the quiet endpoints too.
+    pub fn wake_lanes(&mut self) {
+        self.countdown = 1;
+        self.polls = (self.polls | (QUIET_POLL_PERIOD - 1)).wrapping_add(1).wrapping_sub(self.period);
+    }
+
     /// The endpoint has had news, or is about to.
     #[inline]
     pub fn warm(&mut self, endpoint: usize) {
@@ -229,6 +235,10 @@ impl<S: Sink> Sink for Filter<'_, S> {
 
     fn read_finished(&mut self, part: ReadToken, result: Result<(), ReadFailed>) {
         self.stripes.note(part, result);
+    }
+
+    fn peer_silent(&mut self, peer: PeerId, cause: String) {
+        self.sink.peer_silent(peer, cause);
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {

@@ -128,7 +128,11 @@ fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String
     }
     // A port that is usable but will not open has most likely been given a wrong value.
     let why = opened.absences.join("; ");
-    if settings.rdma == Default::default() && !place.spans_nodes { Ok(Err(why)) } else { Err(Error::Unavailable(why)) }
+    if settings.rdma == Settings::default().rdma && !place.spans_nodes {
+        Ok(Err(why))
+    } else {
+        Err(Error::Unavailable(why))
+    }
 }
 
 /// Connects through one transport, if both ends have it.
@@ -275,6 +279,18 @@ impl Transport for Router {
             (Some(Lane::Shm), Some(shm), _) => shm.check(peer),
             (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.check(peer),
             _ => {}
+        }
+    }
+
+    fn wake_lanes(&mut self) {
+        self.shm.iter_mut().for_each(Shm::wake_lanes);
+        self.rails.iter_mut().for_each(Rails::wake_lanes);
+    }
+
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        match (self.lanes.get(peer), &mut self.rails) {
+            (Some(&Lane::Rdma(endpoint)), Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.flush_peer(peer),
+            _ => true,
         }
     }
 

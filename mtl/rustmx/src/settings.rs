@@ -118,6 +118,13 @@ pub const SETTINGS: &[Setting] = &[
         apply: |settings, text| size(text).map(|value| settings.engine.unexpected_limit = value),
     },
     Setting {
+        name: "peer_timeout",
+        default: "10m",
+        help: "How long a peer on another node may owe an answer, with no sign of death, before it is given up. \
+               At 0, it never is.",
+        apply: |settings, text| duration(text).map(|value| settings.rdma.peer_timeout = value),
+    },
+    Setting {
         name: "shortcut",
         default: "yes",
         help: "Let the commonest sends and receives skip the cm PML's requests. At no, every call passes through cm.",
@@ -139,7 +146,7 @@ pub const SETTINGS: &[Setting] = &[
         name: "hang_report",
         default: "0",
         help: "Seconds that a rank waits with no progress before it prints its queues. At 0, it never does.",
-        apply: |settings, text| seconds(text).map(|value| settings.engine.hang_report = value),
+        apply: |settings, text| duration(text).map(|value| settings.engine.hang_report = value),
     },
 ];
 
@@ -249,18 +256,16 @@ fn size(text: &str) -> Result<usize, String> {
     bytes.map(|bytes| bytes as usize).map_err(|_| "give a size in bytes, such as 65536, 64k, 256m or 2g".into())
 }
 
-fn seconds(text: &str) -> Result<Option<Duration>, String> {
-    if switch(text) == Ok(false) {
+/// A bare number is seconds. Zero is `None`.
+fn duration(text: &str) -> Result<Option<Duration>, String> {
+    let text = text.to_ascii_lowercase();
+    if text == "never" || switch(&text) == Ok(false) {
         return Ok(None);
     }
-    let seconds = text
-        .trim_end_matches(['s', 'S', ' '])
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .map(|time| (!time.is_zero()).then_some(time))
-        .ok_or_else(|| "give a number of seconds, such as 30, or 0".into())
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(&text).ok());
+    time.map(|time| (!time.is_zero()).then_some(time))
+        .ok_or_else(|| "give a number of seconds, such as 30, a time such as 10m or 2h, or 0".into())
 }
 
 fn switch(text: &str) -> Result<bool, String> {
@@ -315,10 +320,11 @@ mod tests {
     }
 
     #[test]
-    fn seconds_take_a_unit_and_fractions() {
+    fn times_take_a_unit_and_fractions() {
         let limit = |text| with("hang_report", text).map(|settings| settings.engine.hang_report);
         assert_eq!([limit("30"), limit("30 s"), limit("30.0S")], [const { Ok(Some(Duration::from_secs(30))) }; 3]);
         assert_eq!([limit("0"), limit("0s"), limit("off")], [const { Ok(None) }; 3]);
+        assert_eq!([limit("10m"), limit("10 MIN"), limit("600")], [const { Ok(Some(Duration::from_secs(600))) }; 3]);
         assert!(limit("-1").is_err() && limit("soon").unwrap_err().contains("seconds"));
     }
 

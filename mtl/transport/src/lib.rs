@@ -63,6 +63,9 @@ pub trait Transport {
     /// A lane that has long been quiet may be looked at only every few polls.
     fn poll(&mut self, sink: &mut impl Sink) -> usize;
 
+    /// Makes the next poll look at every lane, however long it has been quiet.
+    fn wake_lanes(&mut self) {}
+
     /// Lets `reader` read `region`. `None` makes the engine copy instead.
     ///
     /// # Safety
@@ -108,6 +111,12 @@ pub trait Transport {
         true
     }
 
+    /// Whether every frame taken for this connected peer has arrived, or the peer has failed. Like `flush`, it hurries
+    /// them along.
+    fn flush_peer(&mut self, _peer: PeerId) -> bool {
+        true
+    }
+
     /// Reports the transport's own statistics, such as retransmissions, by name.
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
 }
@@ -125,6 +134,10 @@ pub trait Sink {
 
     /// Nothing more will pass to or from `peer`. `cause` names the device and what went wrong.
     fn peer_failed(&mut self, peer: PeerId, cause: String);
+
+    /// `peer` has owed an answer for a worrying time, but may only be stopped. Said once for each silence.
+    /// `cause` names the device, the wait so far, and when the transport will give up.
+    fn peer_silent(&mut self, _peer: PeerId, _cause: String) {}
 }
 
 /// A hint that a transport may ignore.
