@@ -166,6 +166,10 @@ impl Transport for Rdma {
         dispatch!(self, transport => transport.flush())
     }
 
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        dispatch!(self, transport => transport.flush_peer(peer))
+    }
+
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         dispatch!(self, transport => transport.counters(report))
     }

@@ -167,6 +167,17 @@ impl<W: Wiring> Reliable<W> {
         if appetite == Appetite::More && self.inbox.may_have_news() { Glance::More(1) } else { Glance::Frame }
     }
 
+    /// Says whether all frames on the lane have arrived or its owner has failed, and if not, asks for a completion.
+    fn flush_lane(&mut self, index: usize) -> bool {
+        let lane = &self.station.lanes[index];
+        let alive = self.station.links.get(lane.owner).is_some_and(|link| !link.failed);
+        let awaited = alive && lane.queue.cursors().awaits(lane.frames_end);
+        if awaited {
+            self.station.confirm(&self.wiring, index);
+        }
+        !awaited
+    }
+
     /// Returns `None` if there was no completion.
     #[inline(never)]
     fn take_one(&mut self, sink: &mut impl Sink) -> Option<Appetite> {
@@ -290,16 +301,13 @@ impl<W: Wiring> Transport for Reliable<W> {
     }
 
     fn flush(&mut self) -> bool {
-        let mut settled = true;
-        for index in 0..self.station.lanes.len() {
-            let lane = &self.station.lanes[index];
-            let alive = self.station.links.get(lane.owner).is_some_and(|link| !link.failed);
-            if alive && lane.queue.cursors().awaits(lane.frames_end) {
-                self.station.confirm(&self.wiring, index);
-                settled = false;
-            }
-        }
-        settled
+        (0..self.station.lanes.len()).filter(|&lane| !self.flush_lane(lane)).count() == 0
+    }
+
+    /// A peer without a lane has nothing outstanding, since it keeps its lane until that has drained.
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        let lane = self.station.links.get(peer).map_or(NO_LANE, |link| link.lane);
+        lane == NO_LANE || self.flush_lane(lane as usize)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -126,7 +126,7 @@ mod tests {
             service_level: Some(8),
             traffic_class: all,
             partition_key: all,
-            library_dir: None,
+            ..Settings::default()
         };
         let gids = table(&[(RoceV1, "fe80::1"), (RoceV2, "::ffff:10.0.0.1")]);
         assert_eq!(

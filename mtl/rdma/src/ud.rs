@@ -203,6 +203,10 @@ impl<D: Driver> Transport for Ud<D> {
         lock(&self.shared.endpoint).protocol.flush()
     }
 
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        lock(&self.shared.endpoint).protocol.flush_peer(peer)
+    }
+
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         lock(&self.shared.endpoint).protocol.counters(report);
     }

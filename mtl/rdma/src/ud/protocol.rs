@@ -12,7 +12,7 @@ use crate::address::Address;
 use crate::lookup::Lookup;
 use crate::routes::Destination;
 use hashbrown::HashMap;
-use rustmx_transport::{MIN_FRAME_LIMIT, PeerName, PeerTable, Sink};
+use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, PeerName, PeerTable, Sink};
 use std::collections::VecDeque;
 
 /// The longest short packet. Copying this fixed length takes a few moves, where the true one would take a call.
@@ -200,18 +200,21 @@ impl<W: Wire> Protocol<W> {
 
     /// Sends and asks for acknowledgements without waiting for the timers. Says whether all has been acknowledged.
     pub fn flush(&mut self) -> bool {
-        let mut settled = true;
-        for at in 0..self.active.len() {
-            let index = self.active[at];
-            if self.channels[index as usize].owes_ack {
-                self.acknowledge(index, 0);
-            }
-            if self.channels[index as usize].in_flight > 0 {
-                self.hurry(index);
-                settled = false;
-            }
+        (0..self.active.len()).filter(|&at| !self.flush_channel(self.active[at])).count() == 0
+    }
+
+    /// The same for one peer. One that rests or has failed has nothing in flight.
+    pub fn flush_peer(&mut self, peer: PeerId) -> bool {
+        let Some(&Peer::Awake { channel, .. }) = self.peers.get(peer) else { return true };
+        self.flush_channel(channel)
+    }
+
+    fn flush_channel(&mut self, index: Index) -> bool {
+        if self.channels[index as usize].owes_ack {
+            self.acknowledge(index, 0);
         }
-        settled
+        self.hurry(index);
+        self.channels[index as usize].in_flight == 0
     }
 
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -28,4 +28,5 @@ mod model {
     mod costs;
     mod faults;
     mod ports;
+    mod slow_peers;
 }

@@ -61,7 +61,7 @@ card_tests! {
         for (kind, index) in Kind::ALL.into_iter().flat_map(|kind| (0..4).map(move |index| (kind, index))) {
             let (service_level, traffic_class, partition_key) = (Some(3), Some(96), Some(0x7fff));
             let gid_index = Some(index);
-            let settings = Settings { gid_index, service_level, traffic_class, partition_key, library_dir: None };
+            let settings = Settings { gid_index, service_level, traffic_class, partition_key, ..Settings::default() };
             Job::with(&[(kind, 0); 2], &settings).exchange(2, |_| 500);
         }
         let error = refusal(Kind::RcMlx5, Settings { gid_index: Some(9), ..Settings::default() });
