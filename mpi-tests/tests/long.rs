@@ -41,6 +41,7 @@ fn faults() -> Verdict {
     for (transport, seconds) in [("rc_mlx5", 20), ("dc_mlx5", 20), ("ud_mlx5", 40)] {
         for case in ["cluster::a_peer_dies", "cluster::a_link_dies"] {
             let job = launcher().on_model("--device ib --device ib").on_two_hosts(2, ["mlx5_0", "mlx5_1"]);
+            let job = job.mca("mtl_rustmx_peer_timeout", "20");
             let words = ["rank 2 on west has failed", &format!("{transport} on mlx5_0:1"), "does not answer"];
             let taken =
                 job.mca("mtl_rustmx_transports", format!("shm,{transport}")).loses_a_peer(case, &words, seconds)?;

@@ -1,6 +1,7 @@
 //! An open port: its address, its routes to peers, and the steps that make a queue pair ready.
 
 use crate::address::{Address, Gid, Network, WIRE_VERSION, datagram_key};
+use crate::patience::Patience;
 use crate::settings::GidEntry;
 use crate::{During, Error, Kind, Limits, LinkLayer, Port, Settings};
 use if_addrs::IfAddr;
@@ -28,6 +29,7 @@ pub struct Adapter {
     pub name: String,
     pub context: Arc<Context>,
     pub limits: Limits,
+    pub patience: Patience,
     /// The service fills in `queue`.
     pub address: Address,
     port: u8,
@@ -84,6 +86,7 @@ impl Adapter {
             name,
             context,
             limits,
+            patience: Patience::new(settings.peer_timeout),
             address,
             port,
             gid_index,
@@ -107,9 +110,13 @@ impl Adapter {
         Unreachable(error.on(&self.name).0)
     }
 
+    pub fn is_down(&self) -> bool {
+        self.context.port(self.port).is_ok_and(|port| port.state != IBV_PORT_ACTIVE)
+    }
+
     /// Words a peer's failure, and blames our own port if that is down.
     pub fn cause(&self, what: &str) -> String {
-        let down = self.context.port(self.port).is_ok_and(|port| port.state != IBV_PORT_ACTIVE);
+        let down = self.is_down();
         format!("{} on {}: {what}{}", self.kind.name(), self.name, if down { "; this port is down" } else { "" })
     }
 

@@ -277,6 +277,8 @@ pub enum Fault {
     LocalProtection,
     /// The provider would not take the request, with this error number.
     Refused(i32),
+    /// The device or its completion queue has died, so nothing more will complete.
+    Device,
     Other {
         status: u8,
         vendor: u8,
@@ -295,6 +297,7 @@ impl fmt::Display for Fault {
             Self::RemoteRejection => "its card rejected a request (remote invalid request or operation error)",
             Self::LocalLength => "a packet was longer than its buffer (local length error)",
             Self::LocalProtection => "the card could not reach a buffer (local protection error)",
+            Self::Device => "the device has reported a fatal error; see the kernel's log",
             Self::Refused(number) => {
                 return write!(formatter, "cannot post a request: {}", std::io::Error::from_raw_os_error(number));
             }

@@ -12,6 +12,7 @@ mod dc;
 mod driver;
 mod kind;
 mod lookup;
+mod patience;
 mod port;
 mod rc;
 mod rdma;

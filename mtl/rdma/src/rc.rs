@@ -66,7 +66,8 @@ impl<D: Driver> Rc<D> {
                         station.lanes[lane as usize].stop();
                     }
                 }
-                News::Ready => {}
+                News::Silent(cause) if link == Ok(false) => sink.peer_silent(peer, station.adapter.cause(&cause)),
+                News::Ready | News::Silent(_) => {}
                 News::Failed(error) => station.fail(self, peer, &error),
             }
             if let Err(error) = link {

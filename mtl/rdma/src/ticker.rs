@@ -9,10 +9,6 @@ use std::time::{Duration, Instant};
 /// Short enough to mend a lost packet soon, and long enough to take under a thousandth of a core.
 pub const TICK: Duration = Duration::from_millis(10);
 
-/// Ticks of unanswered calls after which a peer is dead: 20 seconds. Counting ticks, not reading a
-/// clock, means that time in which we ourselves were stopped is not held against the peer.
-pub const PATIENCE: u16 = 2000;
-
 /// Checks of a silent peer, about a second apart, for each probe: rare enough to cost a waiting job nothing.
 pub const CHECKS_PER_PROBE: u8 = 5;
 
@@ -20,7 +16,7 @@ pub const CHECKS_PER_PROBE: u8 = 5;
 /// means that we were stopped, and a burst of ticks would spend the patience before any peer could answer.
 const MOST_MADE_UP: Duration = Duration::from_millis(100);
 
-/// The longest wait between repeats of a call, in ticks, so that a peer gets about 40 chances to answer.
+/// The longest wait between repeats of a call, in ticks, and so the longest that a peer which resumes waits for one.
 pub const LONGEST_WAIT: u8 = 50;
 
 /// A panic aborts the process, so a poisoned lock is seen only by tests that have already failed.
@@ -96,7 +92,7 @@ mod tests {
     fn late_wakes_do_not_stretch_the_patience() {
         let start = Instant::now();
         let (mut due, mut now) = (start, start);
-        for tick in 0..PATIENCE {
+        for tick in 0..crate::patience::WORRY {
             let delay = Duration::from_millis(if tick % 20 == 0 { 80 } else { 3 });
             now = now.max(due) + delay;
             due = next_due(due, now);

@@ -6,6 +6,7 @@
 mod channel;
 mod flights;
 mod packet;
+mod parking;
 mod peers;
 mod protocol;
 mod receiving;
@@ -33,6 +34,8 @@ const RECEIVE_SLOTS: u32 = 1024;
 const POLL_BATCH: usize = 16;
 /// A rendezvous saves no copy here, so it serves only to bound what waits unexpected.
 const EAGER_LIMIT: u32 = 64 << 10;
+/// Ticks between looks at the device's events, each a system call.
+const EVENT_PERIOD: u8 = 64;
 /// How long a close waits for the card to send the last acknowledgements, which needs no peer.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -104,12 +107,16 @@ impl<D: Driver> Ud<D> {
         let mtu = adapter.address.mtu_bytes();
         let (queue, inbox) = datagram::open::<D>(&mut adapter, RECEIVE_SLOTS, mtu, Ringer::Foreground)?;
         let watch = inbox.watch();
-        let protocol = Protocol::new(Card::new(adapter.clone(), queue)?, adapter.address);
+        let protocol = Protocol::new(Card::new(adapter.clone(), queue)?, adapter.address, adapter.patience);
         let shared =
             Arc::new(Shared { attention: AtomicBool::new(false), endpoint: Mutex::new(Endpoint { inbox, protocol }) });
-        let for_thread = shared.clone();
+        let (for_thread, mut ticks) = (shared.clone(), 0_u8);
         let ticker = Ticker::start(move || {
             let mut endpoint = lock(&for_thread.endpoint);
+            ticks = ticks.wrapping_add(1);
+            if ticks.is_multiple_of(EVENT_PERIOD) {
+                endpoint.protocol.wire.take_events();
+            }
             let moved = endpoint.catch_up();
             endpoint.protocol.tick();
             if moved || endpoint.protocol.has_news() {

@@ -23,12 +23,12 @@ impl CompletionQueue {
         &self.context
     }
 
-    /// Returns how many of `into` were filled.
+    /// Returns how many of `into` were filled, or `None` if the provider finds the queue broken.
     #[inline]
-    pub fn poll(&self, into: &mut [ibv_wc]) -> usize {
-        let Some(poll) = self.context.operations().poll_cq else { return 0 };
+    pub fn poll(&self, into: &mut [ibv_wc]) -> Option<usize> {
+        let poll = self.context.operations().poll_cq?;
         // SAFETY: the queue is alive, and `into` has that many entries.
-        unsafe { poll(self.raw.as_ptr(), into.len() as i32, into.as_mut_ptr()) }.max(0) as usize
+        unsafe { poll(self.raw.as_ptr(), into.len() as i32, into.as_mut_ptr()) }.try_into().ok()
     }
 }
 

@@ -6,8 +6,9 @@
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal, copy_of};
+use crate::patience::Verdict;
 use crate::reliable::Receiving;
-use crate::ticker::{LONGEST_WAIT, PATIENCE, TICK};
+use crate::ticker::LONGEST_WAIT;
 use crate::{During, Error, datagram};
 use hashbrown::HashMap;
 use rustmx_verbs_sys::QueuePair;
@@ -43,6 +44,8 @@ pub enum News<D: Driver> {
     Receiving(D::Queue),
     /// And frames may be sent on it.
     Ready,
+    /// The peer has long owed an answer, but the call goes on.
+    Silent(String),
     Failed(Error),
 }
 
@@ -59,12 +62,13 @@ struct Handshake<D: Driver> {
     path: D::Path,
     pair: Option<Arc<QueuePair>>,
     stage: Stage,
+    /// Ticks of calling since the peer was last heard.
+    silence: u32,
 }
 
 /// An offer that is repeated until the connection is ready.
 struct Call {
     token: u64,
-    age: u16,
     wait: u8,
     waited: u8,
 }
@@ -103,7 +107,7 @@ impl<D: Driver> Connector<D> {
     pub fn call(&mut self, address: &Address) {
         let token = address.token.get();
         if matches!(self.desk.begin(address), Stage::Offered | Stage::Joined) {
-            self.desk.calls.push(Call { token, age: 0, wait: FIRST_WAIT, waited: 0 });
+            self.desk.calls.push(Call { token, wait: FIRST_WAIT, waited: 0 });
             self.desk.offer(token);
         }
     }
@@ -143,7 +147,8 @@ impl<D: Driver> Desk<D> {
         let made = datagram::path::<D>(&self.adapter, address).and_then(|path| {
             let pair = D::queue_pair(IBV_QPT_RC, self.receiving.spec());
             let stage = if pair.is_ok() { Stage::Offered } else { Stage::Failed };
-            self.handshakes.insert(token, Handshake { address: *address, path, pair: pair.clone().ok(), stage });
+            self.handshakes
+                .insert(token, Handshake { address: *address, path, pair: pair.clone().ok(), stage, silence: 0 });
             pair
         });
         made.map_or_else(
@@ -175,19 +180,20 @@ impl<D: Driver> Desk<D> {
     fn pursue(&mut self, call: &mut Call) -> bool {
         let open = |handshake: &&mut Handshake<D>| matches!(handshake.stage, Stage::Offered | Stage::Joined);
         let Some(handshake) = self.handshakes.get_mut(&call.token).filter(open) else { return false };
-        (call.age, call.waited) = (call.age + 1, call.waited + 1);
-        if call.age >= PATIENCE || self.fault.is_some() {
-            let seconds = (TICK * PATIENCE.into()).as_secs();
-            let cause = match self.fault {
-                Some(fault) => format!("cannot ask it for a connection: {fault}"),
-                None => format!(
-                    "it does not answer a request to connect in {seconds} s; the process, its node or a link is down"
-                ),
-            };
-            handshake.stage = Stage::Failed;
-            self.news.push((handshake.address, News::Failed(Error(cause))));
-            return false;
+        let verdict = match self.fault {
+            Some(fault) => Verdict::GiveUp(format!("cannot ask it for a connection: {fault}")),
+            None => self.adapter.patience.tick(&mut handshake.silence, || self.adapter.is_down()),
+        };
+        match verdict {
+            Verdict::Wait => {}
+            Verdict::Warn(cause) => self.news.push((handshake.address, News::Silent(cause))),
+            Verdict::GiveUp(cause) => {
+                handshake.stage = Stage::Failed;
+                self.news.push((handshake.address, News::Failed(Error(cause))));
+                return false;
+            }
         }
+        call.waited += 1;
         if call.waited >= call.wait {
             (call.wait, call.waited) = ((call.wait * 2).min(LONGEST_WAIT), 0);
             self.retransmissions += 1;
@@ -198,6 +204,7 @@ impl<D: Driver> Desk<D> {
 
     fn accept(&mut self, offer: &Offer) -> Result<(), Error> {
         let Some(handshake) = self.handshakes.get_mut(&offer.from.token.get()) else { return Ok(()) };
+        handshake.silence = 0;
         if offer.flags & REFUSED != 0 && handshake.stage != Stage::Failed {
             return Err(Error("it could not make its end of the connection; see its own messages".into()));
         }

@@ -3,7 +3,7 @@
 use super::packet::PacketKind;
 use super::station::WINDOW;
 use super::{KEPT_PEERS, Station, Wiring};
-use crate::driver::SendQueue;
+use crate::driver::{Fault, SendQueue};
 use rustmx_transport::{PeerId, SendError, Sink};
 use rustmx_verbs_sys::Event;
 use std::mem::take;
@@ -75,8 +75,10 @@ impl<W: Wiring> Station<W> {
     }
 
     /// A dead device completes nothing, not even with an error.
-    fn device_died(&mut self, wiring: &mut W) {
-        self.fail_all(wiring, &"the device has reported a fatal error; see the kernel's log");
+    #[cold]
+    pub(super) fn device_died(&mut self, wiring: &mut W) {
+        self.dead = true;
+        self.fail_all(wiring, &Fault::Device);
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
             lane.stop();

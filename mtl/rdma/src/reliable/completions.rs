@@ -98,6 +98,7 @@ impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
     fn receive_failed(&mut self, queue: u32, fault: Fault) {
         match fault {
             Fault::Aborted => {}
+            Fault::Device => self.station.device_died(self.wiring),
             Fault::Refused(_) => self.station.fail_all(self.wiring, &fault),
             _ => self.station.blame(self.wiring, queue, &fault),
         }

@@ -177,6 +177,8 @@ pub struct Station<W: Wiring> {
     /// Peers that are due a probe.
     pub(super) probes: VecDeque<PeerId>,
     pub(super) unreported: Vec<(PeerId, String)>,
+    /// The device has died.
+    pub(super) dead: bool,
     pub(super) credit_stalls: u64,
     pub(super) dropped_packets: u64,
 }
@@ -198,6 +200,7 @@ impl<W: Wiring> Station<W> {
             creditors: Vec::new(),
             probes: VecDeque::new(),
             unreported: Vec::new(),
+            dead: false,
             credit_stalls: 0,
             dropped_packets: 0,
             adapter,
@@ -208,6 +211,9 @@ impl<W: Wiring> Station<W> {
     pub fn link(&mut self, wiring: &mut W, peer: PeerId, address: &Address) -> Result<&mut Link<W::Target>, Error> {
         let token = address.token.get();
         if self.links.get(peer).is_none() {
+            if self.dead {
+                return Err(Error(Fault::Device.to_string()));
+            }
             let local = &self.adapter.address;
             // A request's length has 31 bits.
             let longest = local.max_message.get().min(address.max_message.get()).min(1 << 30);

@@ -1,6 +1,7 @@
 //! The state of the conversation with one peer.
 
 use super::packet::{FIRST_SEQUENCE, Header, pair_key};
+use super::parking::Parked;
 use crate::routes::Destination;
 use crate::ticker::LONGEST_WAIT;
 use rustmx_transport::PeerId;
@@ -48,12 +49,13 @@ impl Window {
     }
 }
 
-/// What a channel keeps only while packets are out of order or a frame is in fragments.
+/// What a channel keeps only while packets are out of order or parked, or a frame is in fragments.
 #[derive(Default)]
 pub struct Stash {
     /// Packets that came early, with their flags. The first place is that of the packet expected.
     pub early: VecDeque<Option<(u32, Box<[u8]>)>>,
     pub fragments: Vec<u8>,
+    pub parked: Parked,
 }
 
 /// What lasts of a conversation while nothing is under way. It is all that an idle peer costs, but for an index entry.
@@ -99,7 +101,7 @@ pub struct Channel<P> {
     pub waited: u8,
     pub wait: u8,
     /// Ticks without progress or a reason for that.
-    pub silence: u16,
+    pub silence: u32,
 
     pub stash: Option<Box<Stash>>,
     pub owes_ack: bool,
@@ -141,6 +143,21 @@ impl<P> Channel<P> {
     /// Whether its peer can no longer be repeating a packet that we have had.
     pub fn is_quiet(&self, now: u16) -> bool {
         !self.active && now.wrapping_sub(self.active_at) > 4 * u16::from(LONGEST_WAIT)
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.stash.as_ref().is_some_and(|stash| !stash.parked.packets.is_empty())
+    }
+
+    /// Whether the peer has yet to acknowledge a packet.
+    pub fn awaits_ack(&self) -> bool {
+        self.in_flight > 0 || self.is_parked()
+    }
+
+    /// Drops a stash that holds nothing, which opens the short paths again.
+    pub fn tidy(&mut self) {
+        self.stash
+            .take_if(|stash| stash.early.is_empty() && stash.fragments.is_empty() && stash.parked.packets.is_empty());
     }
 
     /// The sequence number of the oldest packet in flight.

@@ -10,6 +10,7 @@ use super::peers::{KEPT_CHANNELS, Peer};
 use crate::Error;
 use crate::address::Address;
 use crate::lookup::Lookup;
+use crate::patience::Patience;
 use crate::routes::Destination;
 use hashbrown::HashMap;
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, PeerName, PeerTable, Sink};
@@ -34,6 +35,9 @@ pub trait Wire {
     /// Words a failure for users.
     fn cause(&self, what: &str) -> String;
 
+    /// Whether our own port is down.
+    fn is_down(&self) -> bool;
+
     /// Whether a datagram that is sent now will leave.
     fn has_room(&self) -> bool;
 
@@ -43,6 +47,12 @@ pub trait Wire {
     fn take_buffer(&mut self) -> u16;
 
     fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8];
+
+    /// What a buffer holds, which the wire may still be reading.
+    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8];
+
+    /// The buffer is spare once the packet that was last resent, and so every one before it, has left.
+    fn free_unacknowledged(&mut self, buffer: u16);
 
     /// The packet in it has arrived. If it was `resent`, a copy may still be waiting to leave.
     fn free_buffer(&mut self, buffer: u16, resent: bool);
@@ -65,6 +75,7 @@ pub type Index = u32;
 pub struct Protocol<W: Wire> {
     pub wire: W,
     pub(super) local: Address,
+    pub(super) patience: Patience,
     pub(super) channels: Vec<Channel<W::Path>>,
     pub(super) peers: PeerTable<Peer>,
     /// Of `peers`.
@@ -90,6 +101,7 @@ pub enum News {
     /// Only that there is such a peer.
     Met,
     Frame(Box<[u8]>),
+    Silent(String),
     Failed(String),
 }
 
@@ -105,10 +117,11 @@ pub fn frame_limit(mtu: u16) -> usize {
 impl<W: Wire> Protocol<W> {
     pub(super) const NO_KEY: (u64, Index) = (0, Index::MAX);
 
-    pub fn new(wire: W, local: Address) -> Self {
+    pub fn new(wire: W, local: Address, patience: Patience) -> Self {
         Self {
             wire,
             local,
+            patience,
             channels: Vec::with_capacity(KEPT_CHANNELS),
             peers: PeerTable::default(),
             by_token: Lookup::default(),
@@ -143,6 +156,7 @@ impl<W: Wire> Protocol<W> {
             let known = self.channels[index as usize].peer;
             match (known.or_else(|| self.introduce(index, |name| sink.identify(name))), news) {
                 (Some(peer), News::Frame(frame)) => _ = sink.frame(peer, &frame),
+                (Some(peer), News::Silent(cause)) => sink.peer_silent(peer, cause),
                 (Some(peer), News::Failed(cause)) => sink.peer_failed(peer, cause),
                 (None, _) | (_, News::Met) => {}
             }
@@ -180,14 +194,14 @@ impl<W: Wire> Protocol<W> {
         self.now = self.now.wrapping_add(1);
         let mut active = std::mem::take(&mut self.active);
         active.retain(|&index| {
-            if self.channels[index as usize].in_flight > 0 {
+            if self.channels[index as usize].awaits_ack() {
                 self.run_timer(index);
             }
             if self.channels[index as usize].owes_ack {
                 self.acknowledge(index, 0);
             }
             let channel = &mut self.channels[index as usize];
-            channel.active = channel.in_flight > 0 || channel.owes_ack;
+            channel.active = channel.awaits_ack() || channel.owes_ack;
             channel.ready &= channel.active;
             (channel.active_at, channel.standing.silent_checks) = (self.now, 0);
             channel.active
@@ -214,7 +228,7 @@ impl<W: Wire> Protocol<W> {
             self.acknowledge(index, 0);
         }
         self.hurry(index);
-        self.channels[index as usize].in_flight == 0
+        !self.channels[index as usize].awaits_ack()
     }
 
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

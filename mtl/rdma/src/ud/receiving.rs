@@ -134,6 +134,10 @@ impl<W: Wire> Protocol<W> {
         if channel.standing.failed {
             return;
         }
+        if channel.is_parked() {
+            self.acknowledge_parked(index, header);
+        }
+        let channel = &mut self.channels[index as usize];
         if flags & BARE_ACK != 0 {
             let Ok(arrived) = body.try_into().map(u128::from_le_bytes) else { return self.fail(index, MALFORMED) };
             // No other answer stands in for progress: a path that loses only long packets is dead too.
@@ -177,9 +181,7 @@ impl<W: Wire> Protocol<W> {
         while let Some(stash) = &mut self.channels[index as usize].stash {
             stash.early.pop_front();
             let Some((flags, body)) = stash.early.front_mut().and_then(Option::take) else {
-                if stash.early.is_empty() && stash.fragments.is_empty() {
-                    self.channels[index as usize].stash = None;
-                }
+                self.channels[index as usize].tidy();
                 break;
             };
             self.early_bytes -= body.len() + KEEPING_COST;

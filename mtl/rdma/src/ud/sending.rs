@@ -1,11 +1,12 @@
 //! The sending half of the UD protocol.
 
-use super::channel::SMALLEST_WINDOW;
+use super::channel::{FIRST_WAIT, SMALLEST_WINDOW};
 use super::packet::{ACK_NOW, HEADER_LEN, HELLO, MORE};
 use super::peers::Peer;
-use super::protocol::{Index, Protocol, SHORT, Wire};
+use super::protocol::{Index, News, Protocol, SHORT, Wire};
 use crate::driver::copy_of;
-use crate::ticker::{CHECKS_PER_PROBE, LONGEST_WAIT, PATIENCE, TICK};
+use crate::patience::Verdict;
+use crate::ticker::{CHECKS_PER_PROBE, LONGEST_WAIT};
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, SendError};
 use zerocopy::IntoBytes;
 
@@ -13,7 +14,7 @@ use zerocopy::IntoBytes;
 const BUFFERS_PER_FRAME: usize = 3;
 
 impl<W: Wire> Protocol<W> {
-    /// With so few buffers left, peers that are stuck get no more, and acknowledgements are asked for at once.
+    /// With so few buffers left, peers that are stuck give theirs back, and acknowledgements are asked for at once.
     const SCARCE: usize = W::BUFFERS as usize / 4;
 
     #[inline(always)]
@@ -61,7 +62,8 @@ impl<W: Wire> Protocol<W> {
         }
         let spare = self.wire.spare_buffers();
         let has_buffers = spare > Self::SCARCE || (spare >= BUFFERS_PER_FRAME && channel.in_flight < SMALLEST_WINDOW);
-        if !has_buffers || channel.in_flight >= channel.standing.window.size || !self.wire.has_room() {
+        let has_window = channel.in_flight < channel.standing.window.size && !channel.is_parked();
+        if !has_buffers || !has_window || !self.wire.has_room() {
             self.hurry(index);
             return Err(SendError::Full);
         }
@@ -184,19 +186,37 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    /// One tick has passed with packets in flight.
+    /// One tick has passed with packets unacknowledged.
     pub(super) fn run_timer(&mut self, index: Index) {
         let channel = &mut self.channels[index as usize];
-        (channel.waited, channel.silence) = (channel.waited + 1, channel.silence + 1);
-        if channel.silence >= PATIENCE {
-            let seconds = (TICK * PATIENCE.into()).as_secs();
-            return self
-                .fail(index, &format!("it does not answer for {seconds} s; the process, its node or a link is down"));
+        match self.patience.tick(&mut channel.silence, || self.wire.is_down()) {
+            Verdict::Wait => {}
+            Verdict::Warn(cause) => self.news.push_back((index, News::Silent(self.wire.cause(&cause)))),
+            Verdict::GiveUp(cause) => return self.fail(index, &cause),
         }
-        if channel.waited < channel.wait {
+        channel.waited += 1;
+        let (due, overdue) = (channel.waited >= channel.wait, channel.wait > FIRST_WAIT);
+        if due {
+            (channel.waited, channel.wait) = (0, (channel.wait * 2).min(LONGEST_WAIT));
+        }
+        let scarce = self.wire.spare_buffers() <= Self::SCARCE;
+        if (due || overdue) && scarce && channel.in_flight > 0 && self.wire.has_room() {
+            let oldest = channel.oldest;
+            self.resend(index, oldest);
+            self.park(index);
+        } else if !due {
             return;
+        } else if channel.is_parked() {
+            self.retry_parked(index);
+        } else {
+            self.resend_ends(index);
         }
-        (channel.waited, channel.wait) = (0, (channel.wait * 2).min(LONGEST_WAIT));
+        self.acknowledge(index, ACK_NOW);
+    }
+
+    /// Resends the oldest and the newest packet in flight.
+    fn resend_ends(&mut self, index: Index) {
+        let channel = &self.channels[index as usize];
         // The copies in between count as overtaken, so the answer to the newest brings all that are missing.
         let (first, oldest, newest) = (channel.unacknowledged(), channel.oldest, channel.newest);
         let mut buffer = oldest;
@@ -210,6 +230,5 @@ impl<W: Wire> Protocol<W> {
         if newest != oldest {
             self.resend(index, newest);
         }
-        self.acknowledge(index, ACK_NOW);
     }
 }

@@ -6,13 +6,19 @@ use super::protocol::{Protocol, SHORT, Wire};
 use super::receiving::{Absent, MOST_KEPT_BYTES, Present};
 use crate::address::Address;
 use crate::address::tests::{example, seeded};
+use crate::patience::{Patience, WORRY};
 use crate::routes::Destination;
-use crate::ticker::{CHECKS_PER_PROBE, PATIENCE};
+use crate::ticker::{CHECKS_PER_PROBE, TICK};
 use crate::{Error, Service};
 use fastrand::Rng;
 use proptest::prelude::*;
 use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, SendError, Sink};
 use zerocopy::IntoBytes;
+
+mod silence;
+
+/// Ticks until a silent peer is given up.
+const PATIENCE: u16 = 2 * WORRY as u16;
 
 struct Paper {
     buffers: Vec<Vec<u8>>,
@@ -38,6 +44,10 @@ impl Wire for Paper {
         what.into()
     }
 
+    fn is_down(&self) -> bool {
+        false
+    }
+
     fn has_room(&self) -> bool {
         self.outbox.len() < 100
     }
@@ -52,6 +62,14 @@ impl Wire for Paper {
 
     fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8] {
         &mut self.buffers[usize::from(buffer)][..len]
+    }
+
+    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8] {
+        &self.buffers[usize::from(buffer)][..len]
+    }
+
+    fn free_unacknowledged(&mut self, buffer: u16) {
+        self.free_buffer(buffer, true);
     }
 
     fn free_buffer(&mut self, buffer: u16, _: bool) {
@@ -83,8 +101,9 @@ impl Wire for Paper {
 
 #[derive(Default)]
 struct Engine {
-    frames: [Vec<Vec<u8>>; 3],
+    frames: Vec<Vec<Vec<u8>>>,
     failures: Vec<(PeerId, String)>,
+    silences: Vec<PeerId>,
 }
 
 impl Sink for Engine {
@@ -104,12 +123,16 @@ impl Sink for Engine {
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
         self.failures.push((peer, cause));
     }
+
+    fn peer_silent(&mut self, peer: PeerId, _: String) {
+        self.silences.push(peer);
+    }
 }
 
 struct Rank {
     protocol: Protocol<Paper>,
     engine: Engine,
-    sent: [Vec<Vec<u8>>; 3],
+    sent: Vec<Vec<Vec<u8>>>,
     computing: bool,
     dead: bool,
 }
@@ -124,14 +147,19 @@ struct World {
 
 impl World {
     fn new(seed: u64, loss: u8, mtu: u8) -> Self {
+        Self::of(3, seed, loss, mtu)
+    }
+
+    fn of(size: usize, seed: u64, loss: u8, mtu: u8) -> Self {
         let rank = |name| {
             let address = Address { mtu, ..example(Service::Ud, name) };
             let buffers = vec![vec![0; address.mtu_bytes()]; Paper::BUFFERS.into()];
-            let protocol =
-                Protocol::new(Paper { buffers, free: (0..Paper::BUFFERS).collect(), outbox: vec![] }, address);
-            Rank { protocol, engine: Engine::default(), sent: Default::default(), computing: false, dead: false }
+            let wire = Paper { buffers, free: (0..Paper::BUFFERS).collect(), outbox: vec![] };
+            let protocol = Protocol::new(wire, address, Patience::new(Some(TICK * PATIENCE.into())));
+            let engine = Engine { frames: vec![vec![]; size], ..Engine::default() };
+            Rank { protocol, engine, sent: vec![vec![]; size], computing: false, dead: false }
         };
-        Self { ranks: (0..3).map(rank).collect(), in_transit: Vec::new(), loss, random: Rng::with_seed(seed) }
+        Self { ranks: (0..size as _).map(rank).collect(), in_transit: Vec::new(), loss, random: Rng::with_seed(seed) }
     }
 
     /// Sends a frame of random bytes, as long as it may be unless `random_len`.
@@ -286,7 +314,7 @@ fn a_dead_peer_fails_on_time_and_alone() {
     world.send(0, 2, true).unwrap();
     world.run(2);
     let failures = std::mem::take(&mut world.ranks[0].engine.failures);
-    assert!(matches!(&failures[..], [(PeerId(1), cause)] if cause.contains("20 s")), "{failures:?}");
+    assert!(matches!(&failures[..], [(PeerId(1), cause)] if cause.contains("40 s")), "{failures:?}");
     assert_eq!(world.send(0, 1, true), Err(SendError::PeerFailed));
     world.ranks[0].sent[1].clear();
     world.assert_all_delivered();
@@ -308,7 +336,7 @@ fn probes_are_rare_and_fail_only_the_dead() {
         world.run(100);
         failed_after = failed_after.or(world.ranks[0].engine.failures.first().map(|&(peer, _)| (peer, second)));
     }
-    assert_eq!((probes, failed_after), (600 / usize::from(CHECKS_PER_PROBE), Some((PeerId(2), 25))));
+    assert_eq!((probes, failed_after), (600 / usize::from(CHECKS_PER_PROBE), Some((PeerId(2), 45))));
     assert_eq!((world.ranks[0].engine.failures.len(), world.ranks[1].protocol.kept_bytes), (1, 0));
 
     // A stranger that has only probed comes to rest like any other peer.

@@ -8,6 +8,7 @@ use crate::buffers::Pool;
 use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, copy_of};
 use crate::routes::{Destination, Routes};
 use crate::{Error, datagram};
+use rustmx_verbs_sys::Event;
 
 pub struct Card<D: Driver> {
     queue: D::Queue,
@@ -44,6 +45,15 @@ impl<D: Driver> Card<D> {
         self.pool.free.extend(cooled);
     }
 
+    /// A dead device completes nothing, not even with an error, so only its events tell.
+    pub fn take_events(&mut self) {
+        while let Some(event) = self.adapter.context.next_event(0) {
+            if matches!(event, Event::Fatal) {
+                self.note(Err(Fault::Device));
+            }
+        }
+    }
+
     /// The inbox and the wire share the queue pair, so it must let go of their buffers before either is dropped.
     pub fn stop(&mut self) {
         self.queue.stop();
@@ -72,6 +82,10 @@ impl<D: Driver> Wire for Card<D> {
         self.adapter.cause(what)
     }
 
+    fn is_down(&self) -> bool {
+        self.adapter.is_down()
+    }
+
     #[inline(always)]
     fn has_room(&self) -> bool {
         self.queue.has_room()
@@ -90,6 +104,15 @@ impl<D: Driver> Wire for Card<D> {
     #[inline(always)]
     fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8] {
         self.pool.buffers.bytes_mut(buffer.into(), len)
+    }
+
+    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8] {
+        self.pool.buffers.bytes(buffer.into(), len)
+    }
+
+    fn free_unacknowledged(&mut self, buffer: u16) {
+        self.resent_until[usize::from(buffer)] = self.queue.cursors().signalled;
+        self.free_buffer(buffer, true);
     }
 
     #[inline(always)]

@@ -43,6 +43,7 @@ pub struct Engine {
     pub received: [usize; MOST_RANKS],
     pub reads: Vec<(u64, Result<(), ReadFailed>)>,
     pub failures: Vec<(usize, String)>,
+    pub silences: Vec<(usize, String)>,
     expected: Vec<u8>,
 }
 
@@ -68,6 +69,10 @@ impl Sink for Engine {
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
         self.failures.push((peer.index(), cause));
+    }
+
+    fn peer_silent(&mut self, peer: PeerId, cause: String) {
+        self.silences.push((peer.index(), cause));
     }
 }
 
@@ -124,7 +129,14 @@ impl Job {
         let open = |(rank, &(kind, port)): (usize, &(Kind, usize))| {
             let rdma = Rdma::open(kind, &ports[port], name(rank), settings).unwrap();
             let address = rdma.address();
-            let engine = Engine { rank, received: [0; MOST_RANKS], reads: vec![], failures: vec![], expected: vec![] };
+            let engine = Engine {
+                rank,
+                received: [0; MOST_RANKS],
+                reads: vec![],
+                failures: vec![],
+                silences: vec![],
+                expected: vec![],
+            };
             Rank {
                 rdma: Some(rdma),
                 engine,

@@ -138,6 +138,7 @@ c_constants! {
         MLX5_OPCODE_SEND = 0x0a,
         MLX5_OPCODE_RDMA_READ = 0x10,
         MLX5_WQE_CTRL_CQ_UPDATE = 8,
+        MLX5_WQE_CTRL_FENCE = 0x80,
         MLX5_CQE_OWNER_MASK = 1,
         MLX5_INLINE_SCATTER_32 = 4,
         MLX5_INLINE_SCATTER_64 = 8,

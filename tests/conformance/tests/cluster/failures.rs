@@ -19,8 +19,9 @@ const LIVES: u32 = 5;
 const DIES_AWAITED: u32 = 6;
 const COMPUTES_AWAITED: u32 = 7;
 
-/// Seconds for a peer that has been talked to, and for one that has not: twice the manual's, for a busy machine.
-const LIMITS: [(&str, u64, u64); 3] = [("rc_mlx5", 20, 40), ("dc_mlx5", 20, 20), ("ud_mlx5", 40, 40)];
+/// Seconds for a peer that has been talked to, and for one that has not: twice the card's limit or the timeout, and
+/// more where a thread counts it, for a busy machine.
+const LIMITS: [(&str, u64, u64); 3] = [("rc_mlx5", 20, 30), ("dc_mlx5", 20, 20), ("ud_mlx5", 30, 30)];
 
 /// What a wait with nothing outstanding adds.
 const PROBE_SECONDS: u64 = 6;
@@ -38,7 +39,8 @@ fn await_failure(job: &mut Job<Cluster>, op: Op, deadline: Instant) -> String {
 
 fn lose_peers(transports: &str, own_port: usize, [known, unknown]: [u64; 2]) {
     let (shared, own) = ([0], [own_port]);
-    let on = |rank| Node { transports, ..node(if rank == LOSES_ITS_PORT { &own } else { &shared }) };
+    let on =
+        |rank| Node { transports, peer_timeout: "10", ..node(if rank == LOSES_ITS_PORT { &own } else { &shared }) };
     let mut job = job(&(0..=COMPUTES_AWAITED).map(on).collect::<Vec<_>>());
     for peer in [DIES, LOSES_ITS_PORT, COMPUTES] {
         pass(&mut job, 0, peer, 8);

@@ -13,10 +13,11 @@ pub struct Node<'a> {
     pub transports: &'a str,
     pub job_size: usize,
     pub local_rank: usize,
+    pub peer_timeout: &'a str,
 }
 
 pub fn node(devices: &[usize]) -> Node<'_> {
-    Node { devices, transports: "auto", job_size: 2, local_rank: 0 }
+    Node { devices, transports: "auto", job_size: 2, local_rank: 0, peer_timeout: "10m" }
 }
 
 impl Node<'_> {
@@ -25,6 +26,7 @@ impl Node<'_> {
         let devices: Vec<_> = self.devices.iter().map(|device| format!("mlx5_{device}")).collect();
         settings.set("devices", &devices.join(",")).unwrap();
         settings.set("transports", self.transports).unwrap();
+        settings.set("peer_timeout", self.peer_timeout).unwrap();
         let alone = Place::new(PeerName(name), &format!("node{name}"), self.job_size);
         Router::open(&settings, &Place { local_rank: self.local_rank, spans_nodes: true, ..alone }).unwrap()
     }

@@ -69,7 +69,9 @@ impl Mlx5Queue {
         let control = mlx5_wqe_ctrl_seg {
             opmod_idx_opcode: (u32::from(position) << 8 | u32::from(opcode)).to_be(),
             qpn_ds: self.number | u32::from(((len + UNIT - 1) / UNIT) as u8).to_be(),
-            fm_ce_se: if signalled { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 },
+            // A no-op needs no peer, so only its fence makes it wait for the reads before it.
+            fm_ce_se: if signalled { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 }
+                | if opcode == MLX5_OPCODE_NOP { MLX5_WQE_CTRL_FENCE } else { 0 },
             ..Default::default()
         };
         let (ring, mask, start) = (self.ring, self.mask, self.place(position, 0));

@@ -21,6 +21,8 @@ pub struct VerbsInbox {
     polled: [ibv_wc; REFILL_BATCH],
     unseen: std::ops::Range<usize>,
     freed: Vec<usize>,
+    /// A poll has failed, and that has been reported.
+    broken: bool,
     // Dropped before the buffers that it points at.
     receives: Receives,
     buffers: Buffers,
@@ -35,7 +37,8 @@ impl VerbsInbox {
     ) -> Result<Self, Error> {
         let buffers = Buffers::new(completions.context(), slots, len)?;
         let (completions, freed) = (completions.clone(), (0..slots).collect());
-        let mut inbox = Self { completions, polled: Default::default(), unseen: 0..0, freed, receives, buffers };
+        let mut inbox =
+            Self { completions, polled: Default::default(), unseen: 0..0, freed, broken: false, receives, buffers };
         inbox.refill().during("post receives")?;
         Ok(inbox)
     }
@@ -99,7 +102,11 @@ impl Inbox for VerbsInbox {
     #[inline]
     fn take(&mut self, handler: &mut impl Handler) -> bool {
         if self.unseen.is_empty() {
-            self.unseen = 0..self.completions.poll(&mut self.polled);
+            match self.completions.poll(&mut self.polled) {
+                Some(count) => self.unseen = 0..count,
+                None if std::mem::replace(&mut self.broken, true) => {}
+                None => handler.receive_failed(0, Fault::Device),
+            }
         }
         let Some(index) = self.unseen.next() else { return false };
         let completion = &self.polled[index];

@@ -3,7 +3,7 @@
 use crate::job::{Job, kinds, port};
 use crate::launch::IB;
 use crate::memory::Mapping;
-use rustmx_rdma::Service;
+use rustmx_rdma::{Service, Settings};
 use rustmx_transport::{ReadFailed, SendError};
 use std::time::Duration;
 
@@ -34,12 +34,13 @@ card_tests! {
         }
     }
 
-    // All transports wait out their real time limits together.
+    // All transports wait out their time limits together. The timeout comes just after the warning.
     #[on(IB)]
     fn the_dead_fail_with_a_cause_while_the_busy_and_the_living_go_on() {
         let (source, target) = (Mapping::new(4096, 1), Mapping::new(4096, 2));
         let prepare = |&kind: &rustmx_rdma::Kind| {
-            let mut job = Job::new(kind, 9);
+            let settings = Settings { peer_timeout: Some(Duration::from_secs(21)), ..Settings::default() };
+            let mut job = Job::with(&[(kind, 0); 9], &settings);
             job.send(0, DIES_AWAITED, 8);
             job.ranks[COMPUTES_AWAITED].computing = true;
             job.send(0, DIES_CONNECTED, 8);
@@ -94,6 +95,15 @@ card_tests! {
                 assert!(cause.starts_with(&expected), "{cause}");
                 assert_eq!(job.try_send(0, dead, 8), Err(SendError::PeerFailed));
             }
+            // Only those are warned of whose death no card has shown.
+            let mut silent: Vec<_> = job.ranks[0].engine.silences.iter().map(|(peer, _)| *peer).collect();
+            silent.sort();
+            let expected: &[usize] = match kind.service() {
+                Service::Rc => &[DIES_UNCONNECTED, DIES_AWAITED_UNCONNECTED],
+                Service::Dc => &[],
+                Service::Ud => &[2, 3, 4, 5, 6],
+            };
+            assert_eq!(silent, expected, "{kind:?}");
             let reads: Vec<_> = job.ranks[0].engine.reads.iter().map(|(_, result)| *result).collect();
             assert_eq!(reads, if kind.service() == Service::Ud { vec![] } else { vec![Err(ReadFailed)] });
         }
