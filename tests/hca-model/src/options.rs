@@ -1,7 +1,10 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
@@ -13,7 +16,8 @@ use crate::card::rules::Rule;
 #[derive(Parser)]
 #[command(name = "run")]
 pub struct Options {
-    /// Adds a device: any of ib, roce, down, no-dc, no-bf, grh, mtu=BYTES, max-msg=SIZE and fabric=N, joined by commas
+    /// Adds a device: any of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=BYTES, max-msg=SIZE, rate=GBPS,
+    /// cpus=FIRST-LAST, fabric=N, subnet=N, lid=N, sm-lid=N and tclass=N, joined by commas
     #[arg(long = "device", value_name = "SPEC", value_parser = DeviceSpec::parse, default_value = "ib")]
     pub devices: Vec<DeviceSpec>,
     /// Limits the memory that each process may register
@@ -64,11 +68,41 @@ pub struct DeviceSpec {
     pub grh_required: bool,
     pub mtu: u64,
     pub max_message: u64,
+    /// The codes of its width and speed.
+    pub link: (u8, u8),
+    /// The cores near it, if it says.
+    pub cpus: Option<RangeInclusive<u16>>,
+    /// What it is cabled to.
     pub fabric: u8,
+    /// What its addresses say: an InfiniBand prefix, or an Ethernet link with its IPv4 subnet.
+    pub subnet: u8,
+    pub lid: Option<u16>,
+    pub sm_lid: u16,
+    pub has_ip: bool,
+    /// A router takes its packets for other subnets, even those that it cannot deliver.
+    pub gateway: bool,
+    /// The traffic class that the site has set for the port.
+    pub traffic_class: Option<u8>,
 }
 
 /// What a ConnectX-5 reports as `max_msg_sz`.
 const MAX_MESSAGE: u64 = 1 << 30;
+const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
+/// Linux can be built for no more.
+const LAST_CPU: u16 = 8191;
+
+/// Gb/s, with InfiniBand's codes for a width and a speed that make it. Ethernet ports report in those too.
+const RATES: [(&str, (u8, u8)); 8] = [
+    ("10", (1, 4)),
+    ("25", (1, 32)),
+    ("40", (2, 4)),
+    ("50", (1, 64)),
+    ("56", (2, 16)),
+    ("100", FOUR_LANES_OF_EDR),
+    ("200", (2, 64)),
+    ("400", (2, 128)),
+];
+const FOUR_LANES_OF_EDR: (u8, u8) = (2, 32);
 
 impl DeviceSpec {
     fn parse(text: &str) -> Result<Self, String> {
@@ -80,8 +114,17 @@ impl DeviceSpec {
             grh_required: false,
             mtu: 0,
             max_message: MAX_MESSAGE,
+            link: FOUR_LANES_OF_EDR,
+            cpus: None,
             fabric: 0,
+            subnet: 0,
+            lid: None,
+            sm_lid: 1,
+            has_ip: true,
+            gateway: false,
+            traffic_class: None,
         };
+        let mut subnet = None;
         for word in text.to_lowercase().split(',') {
             match word.split_once('=').map_or((word.trim(), ""), |(name, value)| (name.trim(), value.trim())) {
                 ("ib", "") => spec.roce = false,
@@ -90,6 +133,8 @@ impl DeviceSpec {
                 ("no-dc", "") => spec.dc = false,
                 ("no-bf", "") => spec.blueflame = false,
                 ("grh", "") => spec.grh_required = true,
+                ("no-ip", "") => spec.has_ip = false,
+                ("gateway", "") => spec.gateway = true,
                 ("mtu", value) => match size(value)? {
                     mtu @ (256 | 512 | 1024 | 2048 | 4096) => spec.mtu = mtu,
                     _ => return Err("mtu must be 256, 512, 1024, 2048 or 4096".into()),
@@ -98,10 +143,24 @@ impl DeviceSpec {
                     max @ 1..=MAX_MESSAGE => spec.max_message = max,
                     _ => return Err("max-msg must be from 1 to 1g".into()),
                 },
-                ("fabric", value) => spec.fabric = value.parse().map_err(|_| "fabric must be from 0 to 255")?,
+                ("fabric", value) => spec.fabric = number("fabric", value, 0..=u8::MAX)?,
+                ("subnet", value) => subnet = Some(number("subnet", value, 0..=u8::MAX)?),
+                ("lid", value) => spec.lid = Some(number("lid", value, UNICAST_LIDS)?),
+                ("sm-lid", value) => spec.sm_lid = number("sm-lid", value, UNICAST_LIDS)?,
+                ("tclass", value) => spec.traffic_class = Some(number("tclass", value, 0..=u8::MAX)?),
+                ("rate", value) => match RATES.iter().find(|rate| rate.0 == value) {
+                    Some(&(_, link)) => spec.link = link,
+                    None => return Err(format!("rate must be one of {}", RATES.map(|rate| rate.0).join(", "))),
+                },
+                ("cpus", value) => {
+                    let (first, last) = value.split_once('-').unwrap_or((value, value));
+                    let first = number("cpus", first, 0..=LAST_CPU)?;
+                    spec.cpus = Some(first..=number("cpus", last, first..=LAST_CPU)?);
+                }
                 _ => {
                     return Err(format!(
-                        "'{word}' is none of ib, roce, down, no-dc, no-bf, grh, mtu=, max-msg= and fabric="
+                        "'{word}' is none of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=, max-msg=, rate=, \
+                         cpus=, fabric=, subnet=, lid=, sm-lid= and tclass="
                     ));
                 }
             }
@@ -110,9 +169,15 @@ impl DeviceSpec {
             // 1024 is what fits a 1500-byte Ethernet frame.
             spec.mtu = if spec.roce { 1024 } else { 4096 };
         }
+        spec.subnet = subnet.unwrap_or(spec.fabric);
         spec.grh_required |= spec.roce;
         Ok(spec)
     }
+}
+
+fn number<N: FromStr + PartialOrd + Display>(name: &str, text: &str, range: RangeInclusive<N>) -> Result<N, String> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("{name} must be from {} to {}", range.start(), range.end()))
 }
 
 fn size(text: &str) -> Result<u64, String> {

@@ -6,6 +6,7 @@ use support::{RIG, run};
 
 const STEPPED: &str = "--step manual --device ib --device ib";
 const ROCE: &str = "--step manual --device roce --device roce";
+const ROUTED: &str = "--step manual --device roce --device roce,subnet=1";
 
 macro_rules! cases {
     ($($case:ident: $($options:expr),+;)*) => {$(
@@ -21,11 +22,11 @@ fn with(more: &str) -> String {
 }
 
 cases! {
-    rc_64: STEPPED, ROCE, with("--lag-rate 50%");
+    rc_64: STEPPED, ROCE, ROUTED, with("--lag-rate 50%");
     rc_128: STEPPED;
-    dc_64: STEPPED, ROCE;
+    dc_64: STEPPED, ROCE, ROUTED;
     dc_128: STEPPED;
-    ud_128: STEPPED, ROCE, "--step manual --device grh --device grh";
+    ud_128: STEPPED, ROCE, ROUTED, "--step manual --device grh --device grh";
     thread_domain: STEPPED;
     compact_vector: STEPPED;
     write_and_read: STEPPED;
@@ -43,7 +44,12 @@ cases! {
     port_fault: with("--fault port-down@2");
     short_outage: STEPPED;
     unreachable: "--step manual --retry-time 5ms --device ib --device fabric=1",
-        "--step manual --retry-time 5ms --device ib --device down";
+        "--step manual --retry-time 5ms --device ib --device down",
+        "--step manual --retry-time 5ms --device roce,gateway --device roce,gateway,fabric=1";
+    no_next_hop: "--device roce --device roce,fabric=1", "--device roce,gateway --device roce,fabric=1,subnet=0";
+    link_local_is_not_routed: "--device roce,no-ip --device roce,no-ip,subnet=1";
+    stray_datagram: "--step manual --device lid=1 --device lid=2 --device lid=2,fabric=1,subnet=0";
+    wrong_class: "--step manual --device roce,tclass=96 --device roce";
     aborted_receive: with("--lag 1h --lag-rate 1");
     third_registration_fails: "--fault reg-fail@3", "--memlock 2112k";
     registration_needs_pages: "";
@@ -56,6 +62,16 @@ cases! {
     no_blueflame: "--device no-bf";
     killed_peer: STEPPED;
     racing_threads: "";
+}
+
+#[test]
+fn a_port_tells_its_rate_its_lids_and_its_cores() {
+    let script = "ibv_devinfo -v; cd $SYSFS_PATH/class/infiniband/mlx5_0; cat device/local_cpus tc/1/traffic_class";
+    let said = run("--device rate=200,lid=9,sm-lid=4,cpus=31-33,tclass=96", &["sh", "-c", script]).passed().stdout;
+    let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+    for words in ["sm_lid: 4 port_lid: 9", "4X (2) active_speed: 50.0 Gbps", "00000003,80000000 Global tclass=96"] {
+        assert!(said.contains(words), "{words} is not in {said}");
+    }
 }
 
 fn printed(case: &str, options: &str) -> String {

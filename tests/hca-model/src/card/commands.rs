@@ -164,7 +164,13 @@ impl Card {
         let domain = self.own_domain(command, pd_handle)?;
         require!(attr.port_num == PORT, AttributeValue, "there is no port {}", attr.port_num);
         let global = (attr.is_global != 0).then_some((attr.grh.sgid_index, attr.grh.dgid));
-        let address = Address { lid: attr.dlid, service_level: attr.sl, global, mac: None };
+        let address = Address {
+            lid: attr.dlid,
+            service_level: attr.sl,
+            traffic_class: attr.grh.traffic_class,
+            global,
+            mac: None,
+        };
         let route = self.resolve(self.contexts[&command.context].device, &address)?;
         let handle = self.new_handle();
         self.address_handles.insert(handle, domain);
@@ -176,8 +182,7 @@ impl Card {
     /// Routes as the kernel does, which on RoCE must find the neighbour's MAC.
     pub(super) fn resolve(&self, from: usize, address: &Address) -> Result<super::device::Route, Refusal> {
         let route = self.route(from, address)?;
-        let (from, to) = (&self.devices[from].spec, &self.devices[route.to].spec);
-        if from.roce && from.fabric != to.fabric { Err(Errno::TIMEDOUT.into()) } else { Ok(route) }
+        if self.has_next_hop(&route) { Ok(route) } else { Err(Errno::TIMEDOUT.into()) }
     }
 
     fn destroy_ah(&mut self, command: &Command) -> Reply {

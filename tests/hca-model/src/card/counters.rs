@@ -10,6 +10,7 @@ use super::{Card, ContextId};
 #[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumCount, strum::EnumIter, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Counter {
+    Contexts,
     Qps,
     RcQpsCreated,
     UdQpsCreated,
@@ -40,6 +41,7 @@ pub enum Counter {
     AsyncEvents,
     RnrNaks,
     UdDrops,
+    WrongClassRequests,
     SrqSlotsLost,
     Faults,
     Violations,

@@ -151,8 +151,13 @@ impl Card {
         self.devices[device].next_qpn += 1;
         let register_size = self.devices[device].register_size();
         let context = self.context_mut(command.context);
-        // Register 0 has no BlueFlame buffer, and the kernel hands it out last.
-        let index = if dynamic { driver.bfreg_index } else { 1 + context.qps_created % (context.static_registers - 1) };
+        // The kernel gives the first QPs the last registers, one each. Register 0 has no BlueFlame buffer.
+        let first_dedicated = context.static_registers - context.dedicated_registers;
+        let index = match context.qps_created.checked_sub(context.dedicated_registers) {
+            _ if dynamic => driver.bfreg_index,
+            None => first_dedicated + context.qps_created,
+            Some(later) => 1 + later % (first_dedicated - 1),
+        };
         context.qps_created += 1;
         let register = context.uar.register_offset(dynamic, index, register_size);
         if driver.sq_wqe_count > 0 {

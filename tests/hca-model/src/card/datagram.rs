@@ -53,9 +53,14 @@ impl Card {
     pub(super) fn send_datagram(&mut self, id: QpId, request: &Request) -> Result<(), Stop> {
         let (context, len, mtu) = (self.qps[&id].context, request.len, self.devices[id.0].spec.mtu);
         require!(len <= mtu, Mtu, "a datagram of {len} bytes exceeds the MTU of {mtu}");
+        self.count_class(id, request);
         let route = match self.check_datagram(id, request) {
             Ok(route) => route,
             Err(breach) if breach.rule == Rule::Grh => return Err(breach.into()),
+            Err(_) if self.goes_astray(id, request) => {
+                self.count(context, Counter::UdDrops, 1);
+                return Ok(());
+            }
             // The fabric or the receiver drops it, and the sender never learns.
             Err(breach) => {
                 self.report_request(id, request, breach);
@@ -99,6 +104,18 @@ impl Card {
             self.deliver(datagram)
         }
         Ok(())
+    }
+
+    /// The address is good for a port that this fabric does not lead to.
+    fn goes_astray(&self, id: QpId, request: &Request) -> bool {
+        self.route(id.0, &request.target.address).is_ok_and(|route| route.may_stray || !self.is_joined(&route))
+    }
+
+    /// A switch would put a request of another class than the site's in a lossy queue.
+    pub(super) fn count_class(&mut self, id: QpId, request: &Request) {
+        if self.devices[id.0].spec.traffic_class.is_some_and(|class| class != request.target.address.traffic_class) {
+            self.count(self.qps[&id].context, Counter::WrongClassRequests, 1);
+        }
     }
 
     fn check_datagram(&self, id: QpId, request: &Request) -> Result<Route, Breach> {

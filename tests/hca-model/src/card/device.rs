@@ -41,6 +41,11 @@ pub struct Gid {
 }
 
 impl Gid {
+    /// Only IPv4 over RoCE v2 is routed, since every other GID here is link-local or has no IP header.
+    fn is_routable(&self) -> bool {
+        self.roce_v2 && self.is_ipv4()
+    }
+
     pub fn is_ipv4(&self) -> bool {
         std::net::Ipv6Addr::from(self.raw).to_ipv4_mapped().is_some()
     }
@@ -57,7 +62,7 @@ impl Device {
 
     /// Its two bytes differ, so that a wrong byte order shows.
     pub fn lid(&self) -> u16 {
-        if self.spec.roce { 0 } else { 0x4001 + u16::from(self.index) }
+        if self.spec.roce { 0 } else { self.spec.lid.unwrap_or(0x4001 + u16::from(self.index)) }
     }
 
     pub fn mac(&self) -> [u8; 6] {
@@ -71,12 +76,12 @@ impl Device {
 
     /// On RoCE, the order is Linux's: link-local v1 and v2, and then IPv4 v1 and v2.
     pub fn gid(&self, slot: u8) -> Option<Gid> {
-        let subnet = if self.spec.roce { 0 } else { u128::from(self.spec.fabric) << 64 };
+        let subnet = if self.spec.roce { 0 } else { u128::from(self.spec.subnet) << 64 };
         let link_local = 0xfe80 << 112 | subnet | u128::from(u64::from_be_bytes(self.guid()));
-        let ipv4 = std::net::Ipv4Addr::new(198, 18, self.spec.fabric, self.index + 1).to_ipv6_mapped();
+        let ipv4 = std::net::Ipv4Addr::new(198, 18, self.spec.subnet, self.index + 1).to_ipv6_mapped();
         let raw = match (slot, self.spec.roce) {
             (0, _) | (1, true) => link_local.to_be_bytes(),
-            (2 | 3, true) => ipv4.octets(),
+            (2 | 3, true) if self.spec.has_ip => ipv4.octets(),
             _ => return None,
         };
         Some(Gid { raw, roce_v2: slot % 2 == 1 })
@@ -92,6 +97,7 @@ impl Device {
 pub struct Address {
     pub lid: u16,
     pub service_level: u8,
+    pub traffic_class: u8,
     /// The index of the source GID, and the destination GID.
     pub global: Option<(u8, [u8; 16])>,
     /// Only in a WQE. The kernel finds it for a connected QP.
@@ -101,14 +107,15 @@ pub struct Address {
 impl Address {
     pub fn of_qp(path: &ib_uverbs_qp_dest) -> Self {
         let global = (path.is_global != 0).then_some((path.sgid_index, path.dgid));
-        Self { lid: path.dlid, service_level: path.sl, global, mac: None }
+        Self { lid: path.dlid, service_level: path.sl, traffic_class: path.traffic_class, global, mac: None }
     }
 
     pub fn of_wqe(av: &mlx5_wqe_av, roce: bool) -> Self {
         let word = u32::from_be(av.grh_gid_fl);
         let is_global = if roce { av.rgid != [0; 16] } else { word & AV_HAS_GRH != 0 };
         let global = is_global.then_some(((word >> AV_GID_INDEX_SHIFT) as u8, av.rgid));
-        Self { lid: u16::from_be(av.rlid), service_level: av.stat_rate_sl & 0xf, global, mac: roce.then_some(av.rmac) }
+        let (service_level, traffic_class) = (av.stat_rate_sl & 0xf, av.tclass);
+        Self { lid: u16::from_be(av.rlid), service_level, traffic_class, global, mac: roce.then_some(av.rmac) }
     }
 }
 
@@ -120,6 +127,14 @@ pub struct Route {
     pub service_level: u8,
     /// The source and the destination.
     pub gids: Option<(Gid, Gid)>,
+    /// The address also names a port of another fabric, so it is no fault if this one has no use for the packet.
+    pub may_stray: bool,
+}
+
+impl Route {
+    fn is_routable(&self) -> bool {
+        self.gids.is_some_and(|(source, _)| source.is_routable())
+    }
 }
 
 impl Card {
@@ -142,7 +157,9 @@ impl Card {
                 && (roce || device.lid() == lid)
                 && gids.is_none_or(|(_, to)| device.has_gid(to.raw))
         };
-        let to = self.devices.iter().position(named).ok_or_else(|| {
+        let is_foreign = |device: &usize| self.devices[*device].spec.fabric != self.devices[from].spec.fabric;
+        let candidates = (0..self.devices.len()).filter(|&device| named(&self.devices[device]));
+        let to = candidates.clone().min_by_key(is_foreign).ok_or_else(|| {
             let gid = gids.map(|(_, to)| format!(" and GID {}", std::net::Ipv6Addr::from(to.raw)));
             breach!(Address, "no port on this link layer has LID {lid:#x}{}", gid.unwrap_or_default())
         })?;
@@ -160,11 +177,15 @@ impl Card {
             _ if roce => MLX5_CQE_L3_HDR_TYPE_NONE as u8,
             _ => address.service_level,
         };
-        Ok(Route { from, to, service_level, gids })
+        let may_stray = candidates.filter(is_foreign).any(|other| other != to);
+        Ok(Route { from, to, service_level, gids, may_stray })
     }
 
     /// A QP that has gone is no fault of the sender's, but one that never was, or is of another kind, is.
     pub(super) fn check_destination(&self, route: &Route, qpn: u32, kind: Kind) -> Result<(), Breach> {
+        if route.may_stray || !self.is_joined(route) {
+            return Ok(());
+        }
         let Device { name, next_qpn, .. } = &self.devices[route.to];
         require!((FIRST_QPN..*next_qpn).contains(&qpn), Address, "{name} has never had a QP {qpn:#x}");
         match self.qps.get(&(route.to, qpn)) {
@@ -174,7 +195,18 @@ impl Card {
     }
 
     pub(super) fn is_cabled(&self, route: &Route) -> bool {
-        let (from, to) = (&self.devices[route.from], &self.devices[route.to]);
-        from.up && to.up && from.spec.fabric == to.spec.fabric
+        self.devices[route.from].up && self.devices[route.to].up && self.is_joined(route)
+    }
+
+    /// Whether packets would arrive if both ports were up.
+    pub(super) fn is_joined(&self, route: &Route) -> bool {
+        let (from, to) = (&self.devices[route.from].spec, &self.devices[route.to].spec);
+        from.fabric == to.fabric && (from.subnet == to.subnet || route.is_routable())
+    }
+
+    /// Whether the kernel finds a next hop: the port itself, or a router.
+    pub(super) fn has_next_hop(&self, route: &Route) -> bool {
+        let (from, to) = (&self.devices[route.from].spec, &self.devices[route.to].spec);
+        !from.roce || self.is_joined(route) || (from.gateway && from.subnet != to.subnet && route.is_routable())
     }
 }

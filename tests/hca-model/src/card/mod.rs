@@ -51,6 +51,8 @@ struct Context {
     /// The doorbell registers in use, by their offset in `uar`.
     registers: BTreeMap<usize, doorbell::Register>,
     static_registers: u32,
+    /// How many of those serve one QP each.
+    dedicated_registers: u32,
     qps_created: u32,
     events: Option<events::Queue>,
     /// Nothing reaches it or leaves it.
@@ -142,11 +144,13 @@ impl Card {
             uar,
             registers,
             static_registers: 0,
+            dedicated_registers: 0,
             qps_created: 0,
             events: None,
             severed: false,
         };
         self.contexts.insert(id, context);
+        self.count(id, Counter::Contexts, 1);
         let wishes = match self.options.step {
             // This mode is for valgrind, which complains of userfaultfd.
             Some(Stepping::Progress) => WANTS_PROGRESS,
@@ -190,7 +194,9 @@ impl Card {
         self.channels.retain(|_, (context, _)| *context != id);
         self.address_handles.retain(|_, domain| self.domains[domain] != id);
         self.domains.retain(|_, context| *context != id);
-        self.contexts.remove(&id);
+        if self.contexts.remove(&id).is_some() {
+            self.count(id, Counter::Contexts, -1);
+        }
         self.unmaps.retain(|pid, _| self.contexts.values().any(|context| context.memory.pid == *pid));
     }
 

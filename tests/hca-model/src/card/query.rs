@@ -20,9 +20,7 @@ const MAX_SEGMENTS: u32 = 30;
 const VENDOR_ID: u32 = 0x02c9;
 /// 16.35.1012.
 const FIRMWARE: u64 = 16 << 32 | 35 << 16 | 1012;
-/// Four lanes of EDR make 100 Gb/s. These codes and the physical states are InfiniBand's.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
+/// InfiniBand's physical states.
 const LINK_POLLING: u8 = 2;
 const LINK_UP: u8 = 5;
 
@@ -38,6 +36,7 @@ impl Card {
         let context = self.context_mut(command.context);
         context.events = Some(queue);
         context.static_registers = request.total_num_bfregs.clamp(uar::REGISTERS_PER_PAGE, uar::DYNAMIC_REGISTERS);
+        context.dedicated_registers = request.num_low_latency_bfregs.min(context.static_registers - 2);
         let driver = mlx5_ib_alloc_ucontext_resp {
             qp_tab_size: MAX_QPS,
             bf_reg_size: register_size as u32,
@@ -119,13 +118,13 @@ impl Card {
             gid_tbl_len: GID_TABLE_LEN.into(),
             pkey_tbl_len: 1,
             lid: device.lid(),
-            sm_lid: (!device.spec.roce).into(),
+            sm_lid: if device.spec.roce { 0 } else { device.spec.sm_lid },
             state: if device.up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN } as u8,
             max_mtu: mtu_code(4096),
             active_mtu: mtu_code(device.spec.mtu),
             max_vl_num: 1,
-            active_width: WIDTH_4X,
-            active_speed: SPEED_EDR,
+            active_width: device.spec.link.0,
+            active_speed: device.spec.link.1,
             phys_state: if device.up { LINK_UP } else { LINK_POLLING },
             link_layer: if device.spec.roce { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND } as u8,
             flags: if device.spec.grh_required { IB_UVERBS_QPF_GRH_REQUIRED as u8 } else { 0 },

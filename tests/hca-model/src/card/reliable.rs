@@ -42,6 +42,9 @@ impl Card {
         if request.peer.is_none() {
             self.begin(id, peer, request, needs_receive)?;
             request.peer = Some(peer);
+            if self.qps[&id].kind == Kind::Dci {
+                self.count_class(id, request);
+            }
             // Meanwhile other senders may take later slots of the SRQ, and complete them first.
             let due = self.lagged();
             if due > self.now {
@@ -110,7 +113,7 @@ impl Card {
         let answers = self.qps.get(&(route.to, qpn)).is_some_and(|peer| {
             let paired =
                 kind == Kind::Dct || peer.route.is_some_and(|back| (back.to, peer.attributes.dest_qp_num) == id);
-            paired && peer.can_receive() && !self.contexts[&peer.context].severed
+            paired && peer.kind == kind && peer.can_receive() && !self.contexts[&peer.context].severed
         });
         let reaches = self.is_cabled(&route) && !self.contexts[&qp.context].severed;
         Ok((answers && reaches).then_some((route, (route.to, qpn))))

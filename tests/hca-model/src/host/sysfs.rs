@@ -1,6 +1,7 @@
 //! The sysfs tree in which libibverbs and UCX discover the devices.
 
 use std::fs;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -10,6 +11,12 @@ use crate::message::{DEVICE_MAJOR, FIRST_DEVICE_MINOR};
 
 fn grouped(bytes: &[u8]) -> String {
     bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
+}
+
+/// As Linux prints it: words of 32 CPUs, the highest first.
+fn cpu_mask(cpus: &RangeInclusive<u16>) -> String {
+    let word = |index: u16| (0..32).filter(|bit| cpus.contains(&(index * 32 + bit))).map(|bit| 1 << bit).sum::<u32>();
+    (0..=cpus.end() / 32).rev().map(|index| format!("{:08x}", word(index))).collect::<Vec<_>>().join(",")
 }
 
 pub fn write(root: &Path, devices: &[Device]) -> std::io::Result<()> {
@@ -41,6 +48,12 @@ pub fn write(root: &Path, devices: &[Device]) -> std::io::Result<()> {
         card("device/vendor", &format!("{vendor:#06x}"))?;
         card("device/device", &format!("{part:#06x}"))?;
         card("device/numa_node", "-1")?;
+        if let Some(cpus) = &device.spec.cpus {
+            card("device/local_cpus", &cpu_mask(cpus))?;
+        }
+        if let Some(class) = device.spec.traffic_class {
+            card("tc/1/traffic_class", &format!("Global tclass={class}"))?;
+        }
         card("ports/1/link_layer", if device.spec.roce { "Ethernet" } else { "InfiniBand" })?;
         card("ports/1/pkeys/0", "0xffff")?;
         for slot in 0..device::GID_TABLE_LEN {

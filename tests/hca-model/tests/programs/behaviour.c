@@ -297,6 +297,44 @@ CASE(unreachable)
     expect(&a, IBV_WC_RETRY_EXC_ERR);
 }
 
+CASE(no_next_hop)
+{
+    open_ends();
+    CHECK(!ibv_create_ah(a.pd, &a.attr.ah_attr) && errno == ETIMEDOUT);
+}
+
+CASE(link_local_is_not_routed)
+{
+    int count;
+    struct ibv_device **devices = ibv_get_device_list(&count);
+    struct ibv_context *near = ibv_open_device(devices[0]), *far = ibv_open_device(devices[1]);
+    struct ibv_gid_entry table[8];
+    CHECK(ibv_query_gid_table(far, table, 8, 0) == 2);
+    struct ibv_ah_attr path = {.port_num = 1, .is_global = 1, .grh = {.sgid_index = 1, .dgid = table[1].gid}};
+    CHECK(!ibv_create_ah(ibv_alloc_pd(near), &path) && errno == ETIMEDOUT);
+}
+
+/* It reaches the port of its own fabric that has the same LID, and breaks no rule. */
+CASE(stray_datagram)
+{
+    start(UD);
+    post_receive(&b, 5, span(&b, 0, 64));
+    send_by_hand(span(&a, 0, 8));
+    expect_nothing(&b);
+    CHECK(counter("ud_drops") == 1);
+}
+
+CASE(wrong_class)
+{
+    start(UD);
+    send_by_hand(span(&a, 0, 8));
+    expect_nothing(&b);
+    a.av.tclass = 96;
+    send_by_hand(span(&a, 0, 8));
+    expect_nothing(&b);
+    CHECK(counter("ud_requests") == 2 && counter("wrong_class_requests") == 1);
+}
+
 CASE(aborted_receive)
 {
     start(DC);
