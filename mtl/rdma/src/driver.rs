@@ -56,6 +56,7 @@ pub trait Driver: Sized + Send + 'static {
 
 /// A place in a send queue. It wraps, and a request takes one to four, so no queue holds more requests than places.
 pub type Position = u16;
+const MOST_PLACES_PER_REQUEST: Position = 4;
 
 /// Registered memory, here or at a peer.
 #[derive(Clone, Copy, Debug)]
@@ -187,6 +188,11 @@ pub struct Cursors {
 impl Cursors {
     fn new(limit: Position) -> Self {
         Self { head: 0, tail: 0, signalled: 0, booked: 0, limit }
+    }
+
+    /// No more than this can be outstanding.
+    pub fn most_places(&self) -> Position {
+        self.limit + MOST_PLACES_PER_REQUEST
     }
 
     #[inline]

@@ -80,6 +80,7 @@ impl<D: Driver> Rc<D> {
 impl<D: Driver> Wiring for Rc<D> {
     type Driver = D;
     type Target = RcTarget;
+    type Turn = ();
 
     const INLINE: usize = INLINE_CONNECTED;
     const NAMES_SENDER: bool = false;
@@ -95,17 +96,17 @@ impl<D: Driver> Wiring for Rc<D> {
     }
 
     #[inline(always)]
-    fn path(&self, _: usize) -> Option<&Path<Self>> {
+    fn path(_: &()) -> Option<&Path<Self>> {
         None
     }
 
     #[inline(always)]
-    fn signal(&self, _: usize) -> Signal {
+    fn signal(_: &()) -> Signal {
         Signal::Seldom
     }
 
     #[inline(always)]
-    fn admit(&mut self, _: u32) -> bool {
+    fn admit(&self, _: &mut ()) -> bool {
         true
     }
 
@@ -132,18 +133,20 @@ impl<D: Driver> Wiring for Rc<D> {
         self.adopt(station, news, sink);
     }
 
-    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink) {
+    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink) -> usize {
         // If the thread has the lock, it is doing the same.
         let news = self.connector.try_lock().map(|mut connector| {
             connector.answer();
             connector.take_news()
         });
-        if let Some(news) = news.ok().filter(|news| !news.is_empty()) {
+        let events = news.as_ref().map_or(0, Vec::len);
+        if let Some(news) = news.ok().filter(|_| events > 0) {
             self.adopt(station, news, sink);
         }
         if self.calls > 0 {
             station.hurry();
         }
+        events
     }
 
     fn abandon(&mut self, station: &mut Station<Self>, peer: PeerId) {

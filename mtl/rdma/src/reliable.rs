@@ -8,6 +8,7 @@ pub mod packet;
 mod probes;
 #[allow(unsafe_code)]
 mod reads;
+mod send_buffers;
 mod station;
 #[cfg(test)]
 mod tests;
@@ -47,6 +48,8 @@ pub trait Wiring: Sized + Send {
     type Driver: Driver;
     /// What a link remembers of its peer's address.
     type Target: Send;
+    /// What a lane remembers of its owner's use of it.
+    type Turn: Default + Send;
 
     /// The longest packet that is sent inline.
     const INLINE: usize;
@@ -60,14 +63,14 @@ pub trait Wiring: Sized + Send {
     /// The [`packet::Header::sender`] of the link's packets. It never changes once the link is among the senders.
     fn sender(link: &Link<Self::Target>) -> u64;
 
-    /// To the owner of `lane`.
-    fn path(&self, lane: usize) -> Option<&Path<Self>>;
+    /// To the lane's owner.
+    fn path(turn: &Self::Turn) -> Option<&Path<Self>>;
 
-    /// For a short frame that `lane` has just admitted.
-    fn signal(&self, lane: usize) -> Signal;
+    /// For a short frame that the lane has just admitted.
+    fn signal(turn: &Self::Turn) -> Signal;
 
-    /// Counts one more post on `lane`, unless its owner must first give way.
-    fn admit(&mut self, lane: u32) -> bool;
+    /// Counts one more post on the lane, unless its owner must first give way.
+    fn admit(&self, turn: &mut Self::Turn) -> bool;
 
     /// Gives `peer` a lane that will admit it, now or later. It has none, or its own has refused.
     fn find_lane(&mut self, station: &mut Station<Self>, peer: PeerId);
@@ -80,8 +83,8 @@ pub trait Wiring: Sized + Send {
     /// `packet` comes from a sender that is unknown to [`Station::sender`], and may introduce it.
     fn meet(&mut self, station: &mut Station<Self>, packet: &[u8], sink: &mut dyn Sink);
 
-    /// Runs with each round of chores.
-    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink);
+    /// Runs with each round of chores, and returns how much happened.
+    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink) -> usize;
 
     /// `peer` has failed. Whatever is posted for it must go on to complete.
     fn abandon(&mut self, station: &mut Station<Self>, peer: PeerId);
@@ -131,19 +134,18 @@ impl<W: Wiring> Reliable<W> {
         link.credits -= 1;
         let header = link.header(PacketKind::Frame, &station.adapter);
         let write = |packet: &mut [u8]| header.write::<W>(packet, fill);
-        let (start, path) = (lane.queue.cursors().head, self.wiring.path(index));
-        let posted = match copied.then(|| station.pool.free.pop()).flatten() {
-            Some(buffer) => {
-                let len = write(station.pool.buffers.bytes_mut(buffer.into(), max_len));
-                let from = station.pool.buffers.segment(buffer.into(), len);
-                let posted = lane.queue.send(path, from, Signal::Always);
+        let (start, path) = (lane.queue.cursors().head, W::path(&lane.turn));
+        let posted = match copied.then(|| station.send_buffers.take()).flatten() {
+            Some((buffer, memory, slot)) => {
+                let len = write(memory.bytes_mut(slot, max_len));
+                let posted = lane.queue.send(path, memory.segment(slot, len), Signal::Always);
                 match posted {
                     Ok(()) => lane.hold(start, Work::Buffer(buffer)),
-                    Err(_) => station.pool.free.push(buffer),
+                    Err(_) => station.send_buffers.give_back(buffer),
                 }
                 posted
             }
-            None if station.spare_places > 0 => lane.queue.send_inline(path, max_len, self.wiring.signal(index), write),
+            None if station.spare_places > 0 => lane.queue.send_inline(path, max_len, W::signal(&lane.turn), write),
             None => lane.queue.send_inline(path, max_len, Signal::Always, write),
         };
         lane.frames_end = lane.queue.cursors().head;
@@ -173,7 +175,7 @@ impl<W: Wiring> Reliable<W> {
         let alive = self.station.links.get(lane.owner).is_some_and(|link| !link.failed);
         let awaited = alive && lane.queue.cursors().awaits(lane.frames_end);
         if awaited {
-            self.station.confirm(&self.wiring, index);
+            self.station.confirm(index);
         }
         !awaited
     }
@@ -235,19 +237,18 @@ impl<W: Wiring> Transport for Reliable<W> {
         let packet_len = packet::header_len::<W>() + max_len;
         if max_len <= FRAME_LIMIT
             && let Some(link) = station.links.get_mut(to)
-            && let index = link.lane as usize
-            && let Some(lane) = station.lanes.get_mut(index)
+            && let Some(lane) = station.lanes.get_mut(link.lane as usize)
             && link.credits > 0
             && (link.greeted || !W::NAMES_SENDER)
-            && lane.queue.takes_short(self.wiring.path(index), packet_len)
-            && self.wiring.admit(index as u32)
+            && lane.queue.takes_short(W::path(&lane.turn), packet_len)
+            && self.wiring.admit(&mut lane.turn)
         {
             link.credits -= 1;
             let header = link.header(PacketKind::Frame, &station.adapter);
             lane.queue.send_short(
-                self.wiring.path(index),
+                W::path(&lane.turn),
                 packet_len,
-                self.wiring.signal(index),
+                W::signal(&lane.turn),
                 #[inline(always)]
                 move |packet| header.write::<W>(packet, fill),
             );

@@ -9,14 +9,24 @@ mod send;
 
 use super::Driver;
 use crate::address::Address;
+use crate::buffers::Buffers;
 use crate::{During, Error};
 use inbox::Mlx5Inbox;
-use ring::{Cyclic, Linked};
+use ring::{Absent, Cyclic, Linked};
 use rustmx_verbs_sys::abi::{MLX5_EXTENDED_UD_AV, mlx5_wqe_av};
 use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
 use std::sync::Arc;
 
 pub enum Mlx5 {}
+
+/// Polls a completion queue on which only sends complete.
+pub type SendInbox = Mlx5Inbox<Absent>;
+
+impl SendInbox {
+    pub fn for_sends(completions: &Arc<CompletionQueue>) -> Result<Self, Error> {
+        Self::new(completions, Absent, Buffers::new(completions.context(), 0, 0)?)
+    }
+}
 
 impl Driver for Mlx5 {
     type Path = mlx5_wqe_av;

@@ -62,7 +62,7 @@ impl<W: Wiring> Station<W> {
                 link.owed = link.owed.wrapping_add(1);
                 if link.owed == WINDOW / 2 {
                     // No frame of ours has taken the credits along, so they need a packet of their own.
-                    self.creditors.push(peer);
+                    self.creditors.push_back(peer);
                     self.hurry();
                 }
                 return Some(peer);
@@ -112,7 +112,7 @@ impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
 
 impl<W: Wiring> Station<W> {
     #[inline(never)]
-    fn request_completed(&mut self, wiring: &mut W, queue: u32, position: Position, result: Result<(), Fault>) {
+    pub fn request_completed(&mut self, wiring: &mut W, queue: u32, position: Position, result: Result<(), Fault>) {
         let Some(index) = wiring.lane_of(self, queue) else { return };
         let lane = &mut self.lanes[index as usize];
         let tail = lane.queue.cursors().tail;
@@ -143,7 +143,7 @@ impl<W: Wiring> Station<W> {
             match work {
                 Work::Buffer(buffer) => {
                     lane.buffers -= 1;
-                    self.pool.free.push(buffer);
+                    self.send_buffers.give_back(buffer);
                 }
                 Work::Read(read) => self.piece_completed(read, succeeded),
             }

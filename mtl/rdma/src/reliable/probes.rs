@@ -3,6 +3,7 @@
 //! The card notices a death only while it has something outstanding, so a probe gives it something.
 
 use super::packet::PacketKind;
+use super::station::Lane;
 use super::{KEPT_PEERS, NO_LANE, Station, Wiring};
 use crate::driver::SendQueue;
 use crate::ticker::CHECKS_PER_PROBE;
@@ -15,6 +16,8 @@ impl<W: Wiring> Station<W> {
         if link.silence.checks >= CHECKS_PER_PROBE {
             (link.silence.checks, link.probing) = (0, true);
             self.probes.push_back(peer);
+            // A dead device would complete no probe.
+            self.event_countdown = 1;
             self.hurry();
         }
     }
@@ -48,7 +51,8 @@ impl<W: Wiring> Station<W> {
             self.send_control(wiring, lane, PacketKind::Grant, &[]);
         } else {
             let lane = self.lane_for(wiring, peer)?;
-            let posted = self.lanes[lane].queue.probe(wiring.path(lane));
+            let Lane { queue, turn, .. } = &mut self.lanes[lane];
+            let posted = queue.probe(W::path(turn));
             self.account(wiring, lane, posted);
         }
         Ok(())

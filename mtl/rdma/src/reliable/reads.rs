@@ -1,17 +1,16 @@
 //! Remote reads: their keys, and their queueing and splitting.
 
-use super::station::Work;
-use super::{Station, Wiring};
+use super::chores::RETRY_BATCH;
+use super::station::{Lane, Work};
+use super::{KEPT_PEERS, Station, Wiring};
 use crate::driver::{Segment, SendQueue};
 use crate::registration::{Lease, Purpose};
+use hashbrown::HashMap;
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, SendError, Sink};
 use slab::Slab;
 use std::collections::VecDeque;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-/// Waiting reads that one poll tries again, so that its cost does not grow with their number.
-const RETRY_BATCH: usize = 16;
 
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -48,9 +47,18 @@ struct Read {
 #[derive(Default)]
 pub struct Reads {
     all: Slab<Read>,
-    waiting: VecDeque<usize>,
+    /// By peer, so that those of a slow one are in nobody's way.
+    waiting: HashMap<PeerId, VecDeque<usize>>,
+    /// The keys of `waiting`, in the order in which they are tried again.
+    turns: VecDeque<PeerId>,
     finished: Vec<usize>,
     pub bytes: u64,
+}
+
+impl Reads {
+    pub fn are_waiting(&self) -> bool {
+        !self.turns.is_empty()
+    }
 }
 
 impl<W: Wiring> Station<W> {
@@ -80,29 +88,38 @@ impl<W: Wiring> Station<W> {
         let lease = self.cache.acquire(into, Purpose::Target).ok_or(ReadFailed)?;
         let read = Read { peer, token, source, remote_key, into, lease, posted: 0, holds: 1, failed: false };
         let index = self.reads.all.insert(read);
-        self.post_pieces(wiring, index);
+        let queued = self.reads.waiting.get(&peer).is_some_and(|reads| !reads.is_empty());
+        if queued || !self.post_pieces(wiring, index) {
+            let reads = self.reads.waiting.entry(peer).or_insert_with(|| {
+                self.reads.turns.push_back(peer);
+                VecDeque::new()
+            });
+            reads.push_back(index);
+            self.hurry();
+        }
         Ok(())
     }
 
-    /// Posts as much of a read as there is room for, and queues it if some is left.
-    fn post_pieces(&mut self, wiring: &mut W, index: usize) {
+    /// Posts as much of a read as there is room for, and returns false if some must wait.
+    fn post_pieces(&mut self, wiring: &mut W, index: usize) -> bool {
         let peer = self.reads.all[index].peer;
         while self.reads.all[index].posted < self.reads.all[index].into.len {
             let (lane, link) = match (self.lane_for(wiring, peer), self.links.get(peer)) {
                 (Ok(lane), Some(link)) => (lane, link),
-                (Err(SendError::Full), _) => {
-                    self.reads.waiting.push_back(index);
-                    return self.hurry();
+                (Err(SendError::Full), _) => return false,
+                _ => {
+                    self.piece_completed(index, false);
+                    return true;
                 }
-                _ => return self.piece_completed(index, false),
             };
             let read = &mut self.reads.all[index];
             let len = (read.into.len - read.posted).min(link.read_limit as usize) as u32;
             let from = Segment { address: read.source + read.posted as u64, len, key: read.remote_key };
             let into = Segment { address: (read.into.address + read.posted) as u64, len, key: read.lease.local_key };
-            let start = self.lanes[lane].queue.cursors().head;
+            let Lane { queue, turn, .. } = &mut self.lanes[lane];
+            let start = queue.cursors().head;
             // SAFETY: whoever started the read leaves its target alone until we report it, after its last piece.
-            let posted = unsafe { self.lanes[lane].queue.read(wiring.path(lane), from, into) };
+            let posted = unsafe { queue.read(W::path(turn), from, into) };
             if posted.is_ok() {
                 read.posted += len as usize;
                 read.holds += 1;
@@ -111,6 +128,36 @@ impl<W: Wiring> Station<W> {
             self.account(wiring, lane, posted);
         }
         self.piece_completed(index, true);
+        true
+    }
+
+    /// Returns false if some must go on waiting.
+    pub(super) fn post_waiting_reads(&mut self, wiring: &mut W, peer: PeerId) -> bool {
+        while let Some(&index) = self.reads.waiting.get(&peer).and_then(VecDeque::front) {
+            if !self.post_pieces(wiring, index) {
+                return false;
+            }
+            self.reads.waiting.get_mut(&peer).and_then(VecDeque::pop_front);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn retry_reads(&mut self, wiring: &mut W) {
+        for _ in 0..self.reads.turns.len().min(RETRY_BATCH) {
+            let Some(peer) = self.reads.turns.pop_front() else { break };
+            if self.post_waiting_reads(wiring, peer) {
+                self.reads.waiting.remove(&peer);
+            } else {
+                self.reads.turns.push_back(peer);
+            }
+        }
+        if self.reads.turns.is_empty() {
+            self.reads.turns.shrink_to(KEPT_PEERS);
+            self.reads.waiting.shrink_to(KEPT_PEERS);
+        } else {
+            self.hurry();
+        }
     }
 
     /// Drops one of the read's holds.
@@ -127,10 +174,8 @@ impl<W: Wiring> Station<W> {
     /// Returns how many reads it reported.
     #[inline]
     pub(super) fn advance_reads(&mut self, wiring: &mut W, sink: &mut dyn Sink) -> usize {
-        for _ in 0..self.reads.waiting.len().min(RETRY_BATCH) {
-            if let Some(index) = self.reads.waiting.pop_front() {
-                self.post_pieces(wiring, index);
-            }
+        if self.reads.are_waiting() {
+            self.retry_reads(wiring);
         }
         let finished = self.reads.finished.len();
         for index in self.reads.finished.drain(..) {

@@ -1,11 +1,12 @@
 //! The links, lanes and buffers of one RC or DC transport.
 
+use super::chores::EVENT_PERIOD;
 use super::packet::{self, Header, PacketKind};
 use super::reads::Reads;
+use super::send_buffers::SendBuffers;
 use super::{CHORE_PERIOD, Queue, Wiring};
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::buffers::Pool;
 use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal, copy_of};
 use crate::lookup::Lookup;
 use crate::registration::Cache;
@@ -27,16 +28,12 @@ pub const FRAME_LIMIT: usize = PIECE + 64;
 const SLOT_LEN: usize = FRAME_LIMIT + 64;
 /// 4 MiB. With the rest, that fits the 8 MiB of locked memory that Linux allows by default.
 const RECEIVE_SLOTS: u32 = 512;
-/// 1 MiB, several times what a 400 Gbit/s link holds in flight.
-const SEND_BUFFERS: u16 = 128;
-/// The most that one lane holds, so that a peer that is stuck leaves buffers for the others.
-const BUFFERS_PER_LANE: u16 = 32;
-/// The same once only one such share is left: still enough to overlap a copy with a send.
-const SCARCE_BUFFERS_PER_LANE: u16 = 2;
 /// Frames that a peer may send before we return credits. Four peers can flood us before any meets an empty queue.
 pub const WINDOW: u16 = 128;
 /// The most places that one post takes, with the confirmation that may go before it.
 const PLACES_PER_POST: i32 = 5;
+/// The most that a lane holds once half of all places are taken, so that slow peers leave some for the others.
+const SCARCE_PLACES_PER_LANE: Position = 16;
 
 /// Room that a list of peers keeps once a burst has passed: more than a stencil has neighbours.
 pub const KEPT_PEERS: usize = 64;
@@ -87,12 +84,13 @@ impl<T> Link<T> {
 /// What a request holds until it completes.
 #[derive(Clone, Copy)]
 pub enum Work {
-    Buffer(u16),
+    Buffer(u32),
     Read(usize),
 }
 
-pub struct Lane<Q> {
-    pub queue: Q,
+pub struct Lane<W: Wiring> {
+    pub queue: Queue<W>,
+    pub turn: W::Turn,
     /// All that is outstanding is for this peer.
     pub owner: PeerId,
     /// Just past the last frame. Credits that follow it need not arrive.
@@ -105,7 +103,7 @@ pub struct Lane<Q> {
     pub held: VecDeque<(Position, Work)>,
 }
 
-impl<Q: SendQueue> Lane<Q> {
+impl<W: Wiring> Lane<W> {
     pub fn hold(&mut self, position: Position, work: Work) {
         self.buffers += u16::from(matches!(work, Work::Buffer(_)));
         self.held.push_back((position, work));
@@ -114,6 +112,11 @@ impl<Q: SendQueue> Lane<Q> {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.queue.cursors().outstanding() == 0
+    }
+
+    /// Whether its oldest request is a read.
+    pub fn is_reading(&self) -> bool {
+        matches!(self.held.front(), Some(&(position, Work::Read(_))) if position == self.queue.cursors().tail)
     }
 
     pub fn stop(&mut self) {
@@ -157,7 +160,7 @@ impl Receiving {
 pub struct Station<W: Wiring> {
     pub adapter: Adapter,
     pub links: PeerTable<Link<W::Target>>,
-    pub lanes: Vec<Lane<Queue<W>>>,
+    pub lanes: Vec<Lane<W>>,
     /// Of `links`, by [`Wiring::sender`].
     senders: Lookup,
     /// Saves a look-up. It is never a peer that has failed.
@@ -166,14 +169,18 @@ pub struct Station<W: Wiring> {
     /// the first half of its room. In the second half every send asks for a completion, so that room comes back.
     pub(super) spare_places: i32,
     reserve_places: i32,
-    pub(super) pool: Pool,
+    pub(super) send_buffers: SendBuffers,
     pub(super) cache: Cache,
     pub(super) reads: Reads,
     /// Polls until the next round of chores.
     pub(super) countdown: u32,
     pub(super) rounds: u32,
+    /// Rounds until the next look at the device's events.
+    pub(super) event_countdown: u32,
     /// Peers that are owed half a window.
-    pub(super) creditors: Vec<PeerId>,
+    pub(super) creditors: VecDeque<PeerId>,
+    /// Peers that have just been given the shared lane that they waited for.
+    pub(super) served: Vec<PeerId>,
     /// Peers that are due a probe.
     pub(super) probes: VecDeque<PeerId>,
     pub(super) unreported: Vec<(PeerId, String)>,
@@ -192,12 +199,14 @@ impl<W: Wiring> Station<W> {
             last_sender: NO_SENDER,
             spare_places: receiving.places / 2,
             reserve_places: receiving.places / 2,
-            pool: Pool::new(&adapter.context, SEND_BUFFERS, SLOT_LEN)?,
+            send_buffers: SendBuffers::new(&adapter.context, SLOT_LEN)?,
             cache: Cache::new(&adapter),
             reads: Reads::default(),
             countdown: CHORE_PERIOD,
             rounds: 0,
-            creditors: Vec::new(),
+            event_countdown: EVENT_PERIOD,
+            creditors: VecDeque::new(),
+            served: Vec::new(),
             probes: VecDeque::new(),
             unreported: Vec::new(),
             dead: false,
@@ -249,6 +258,7 @@ impl<W: Wiring> Station<W> {
     pub fn add_lane(&mut self, queue: Queue<W>, owner: PeerId, receives: bool) -> u32 {
         self.lanes.push(Lane {
             queue,
+            turn: W::Turn::default(),
             owner,
             frames_end: 0,
             broken: false,
@@ -257,6 +267,19 @@ impl<W: Wiring> Station<W> {
             held: VecDeque::new(),
         });
         self.lanes.len() as u32 - 1
+    }
+
+    /// Another completion queue has brought room, or taken it away.
+    pub fn add_places(&mut self, places: i32) {
+        self.spare_places += places;
+    }
+
+    /// `peer` has been given the shared lane that it asked for.
+    pub fn lane_given(&mut self, peer: PeerId) {
+        if !self.creditors.is_empty() || self.reads.are_waiting() {
+            self.served.push(peer);
+            self.hurry();
+        }
     }
 
     /// Has the next poll do the chores.
@@ -269,11 +292,15 @@ impl<W: Wiring> Station<W> {
     pub(super) fn lane_for(&mut self, wiring: &mut W, peer: PeerId) -> Result<usize, SendError> {
         for first_try in [true, false] {
             let link = self.links.get(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
-            if let Some(lane) = self.lanes.get(link.lane as usize) {
+            let index = link.lane as usize;
+            if let Some(lane) = self.lanes.get(index) {
                 if !lane.queue.has_room() || !self.has_places() {
                     break;
-                } else if wiring.admit(link.lane) {
-                    return Ok(link.lane as usize);
+                } else if self.has_its_places(lane) {
+                    self.confirm(index);
+                    break;
+                } else if wiring.admit(&mut self.lanes[index].turn) {
+                    return Ok(index);
                 }
             }
             if first_try {
@@ -304,10 +331,8 @@ impl<W: Wiring> Station<W> {
             link.silence.stalls = link.silence.stalls.saturating_add(1);
             return Err(SendError::Full);
         }
-        let share =
-            if self.pool.free.len() > BUFFERS_PER_LANE.into() { BUFFERS_PER_LANE } else { SCARCE_BUFFERS_PER_LANE };
-        let has_its_share = self.lanes.get(link.lane as usize).is_some_and(|lane| lane.buffers >= share);
-        if copied && (has_its_share || self.pool.free.is_empty()) {
+        let held = self.lanes.get(link.lane as usize).map_or(0, |lane| lane.buffers);
+        if copied && !self.send_buffers.offers(held.into(), &self.adapter.context) {
             return Err(SendError::Full);
         }
         self.lane_for_packet(wiring, peer)
@@ -315,6 +340,13 @@ impl<W: Wiring> Station<W> {
 
     fn has_places(&self) -> bool {
         self.spare_places + self.reserve_places >= PLACES_PER_POST
+    }
+
+    /// Whether the lane holds its share of scarce places. In the last quarter that is one request.
+    #[inline]
+    fn has_its_places(&self, lane: &Lane<W>) -> bool {
+        let share = || if self.spare_places > -self.reserve_places / 2 { SCARCE_PLACES_PER_LANE } else { 1 };
+        self.spare_places <= 0 && lane.queue.cursors().outstanding() >= share()
     }
 
     /// Follows each post on `lane` but a short one.
@@ -328,21 +360,21 @@ impl<W: Wiring> Station<W> {
     }
 
     /// Has all that is posted on `lane` complete without another post.
-    pub fn confirm(&mut self, wiring: &W, lane: usize) {
+    pub fn confirm(&mut self, lane: usize) {
         if self.has_places() && !self.lanes[lane].broken {
-            let queue = &mut self.lanes[lane].queue;
-            queue.confirm(wiring.path(lane));
+            let Lane { queue, turn, .. } = &mut self.lanes[lane];
+            queue.confirm(W::path(turn));
             self.spare_places -= i32::from(queue.book(false));
         }
     }
 
     /// A lane that falls silent keeps its places. Before busy ones go short, each in turn gives them back.
     #[inline]
-    pub(super) fn reclaim_places(&mut self, wiring: &W) {
+    pub(super) fn reclaim_places(&mut self) {
         if self.spare_places < self.reserve_places / 4 && !self.lanes.is_empty() {
             let lane = self.rounds as usize % self.lanes.len();
             self.spare_places += i32::from(self.lanes[lane].queue.unbook());
-            self.confirm(wiring, lane);
+            self.confirm(lane);
         }
     }
 
@@ -356,13 +388,12 @@ impl<W: Wiring> Station<W> {
 
     /// Sends a packet that needs no credit to the owner of `lane`, which has room.
     pub(super) fn send_control(&mut self, wiring: &mut W, lane: usize, kind: PacketKind, body: &[u8]) {
-        let Lane { queue, owner, .. } = &mut self.lanes[lane];
+        let Lane { queue, turn, owner, .. } = &mut self.lanes[lane];
         let Some(link) = self.links.get_mut(*owner) else { return };
         let header = link.header(kind, &self.adapter);
         let fill = copy_of(body);
         let len = packet::header_len::<W>() + body.len();
-        let posted =
-            queue.send_inline(wiring.path(lane), len, Signal::Always, |packet| header.write::<W>(packet, fill));
+        let posted = queue.send_inline(W::path(turn), len, Signal::Always, |packet| header.write::<W>(packet, fill));
         self.account(wiring, lane, posted);
     }
 
@@ -389,6 +420,7 @@ impl<W: Wiring> Station<W> {
     pub(super) fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         report("credit_stalls", self.credit_stalls);
         report("dropped_packets", self.dropped_packets);
+        report("extra_send_buffers", self.send_buffers.extra_count() as u64);
         report("bytes_read", self.reads.bytes);
         self.cache.counters(report);
     }

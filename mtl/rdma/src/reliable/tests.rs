@@ -62,8 +62,8 @@ fn deliver<W: Wiring>(kind: Kind, open: Open<W>, forge: impl Fn(u64) -> Vec<u8>)
 
     let Reliable { wiring, station, .. } = &mut *end;
     let lane = station.lane_for(wiring, PEER).unwrap();
-    let path = wiring.path(lane);
-    let posted = station.lanes[lane].queue.send_inline(path, packet.len(), Signal::Always, copy_of(&packet));
+    let station::Lane { queue, turn, .. } = &mut station.lanes[lane];
+    let posted = queue.send_inline(W::path(turn), packet.len(), Signal::Always, copy_of(&packet));
     station.account(wiring, lane, posted);
 
     end.send_with(PEER, 5, copy_of(b"after")).unwrap();

@@ -19,6 +19,21 @@ pub trait Ring: Send {
     fn publish(&self);
 }
 
+/// Stands in where nothing is received.
+pub struct Absent;
+
+impl Ring for Absent {
+    fn slot(&self, _counter: u16) -> usize {
+        0
+    }
+
+    fn recycle(&mut self, _counter: u16) {}
+
+    fn publish(&self) {
+        barrier::before_refill();
+    }
+}
+
 #[repr(C)]
 struct LinkedSlot {
     link: mlx5_wqe_srq_next_seg,

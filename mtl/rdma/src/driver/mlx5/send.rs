@@ -2,7 +2,10 @@
 
 use super::doorbell::Doorbell;
 use super::{barrier, unexpected_layout};
-use crate::driver::{Cursors, Fault, INLINE_ADDRESSED, INLINE_CONNECTED, Position, Ringer, Segment, SendQueue, Signal};
+use crate::driver::{
+    Cursors, Fault, INLINE_ADDRESSED, INLINE_CONNECTED, MOST_PLACES_PER_REQUEST, Position, Ringer, Segment, SendQueue,
+    Signal,
+};
 use crate::{During, Error};
 use rustmx_verbs_sys::QueuePair;
 use rustmx_verbs_sys::abi::*;
@@ -11,7 +14,6 @@ use std::sync::Arc;
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 /// A request's length is counted in these.
 const UNIT: usize = 16;
-const LONGEST: Position = 4;
 /// Blocks between completions that nobody asked for: one in 64 short sends on a connection, and one in 32 with a path.
 const SIGNAL_GAP: Position = 64;
 
@@ -132,7 +134,7 @@ impl SendQueue for Mlx5Queue {
             return Err(unexpected_layout("a send queue"));
         }
         Ok(Self {
-            cursors: Cursors::new(view.sq_wqe_cnt as Position - LONGEST),
+            cursors: Cursors::new(view.sq_wqe_cnt as Position - MOST_PLACES_PER_REQUEST),
             ring: view.sq_buf,
             mask: view.sq_wqe_cnt as usize * BLOCK - 1,
             record: view.dbrec.wrapping_add(MLX5_SND_DBR),
