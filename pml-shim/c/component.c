@@ -74,7 +74,6 @@ static int finalize(mca_mtl_base_module_t *mtl)
     rustmx_stop();
     /* Only now, since a last frame may still end one of its receives. */
     shim_close_shortcut();
-    shim_unwatch_memory();
     return OMPI_SUCCESS;
 }
 

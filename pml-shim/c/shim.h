@@ -95,7 +95,6 @@ bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 
 /* memory.c */
 bool shim_watch_memory(void);
-void shim_unwatch_memory(void);
 
 /* shortcut.c */
 int shim_open_shortcut(void);

@@ -36,3 +36,12 @@ test_new_types_in_pieces() {
 test_partitioned_sends() {
     passes 2 partitioned
 }
+
+test_later_sessions_keep_their_registrations() {
+    use_component
+    attempt isolated tests/hca-model/run mpirun --oversubscribe --bind-to none --mca btl self "${named[@]}" \
+        "${with_stats[@]}" --mca mtl_rustmx_transports self,rc_mlx5 -np 2 "$(program sessions)" in_a_row
+    succeeded
+    says cache_misses
+    never_says "memory hooks"
+}

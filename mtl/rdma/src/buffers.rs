@@ -2,15 +2,11 @@
 
 use crate::driver::Segment;
 use crate::{During, Error};
+use rustmx_memory::{page_size, with_room};
 use rustmx_verbs_sys::abi::IBV_ACCESS_LOCAL_WRITE;
 use rustmx_verbs_sys::{Context, MemoryRegion};
 use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
 use std::sync::Arc;
-
-pub fn page_size() -> usize {
-    // SAFETY: no precondition.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
 
 /// Whole pages, since a forked child may be denied every page that is registered.
 struct Pages {
@@ -48,8 +44,9 @@ impl Buffers {
             handle_alloc_error(layout);
         }
         let pages = Pages { start, layout, context: context.clone() };
-        let region = MemoryRegion::register(context, start.expose_provenance(), layout.size(), IBV_ACCESS_LOCAL_WRITE)
-            .during(&format!("register {} KiB of buffers", layout.size() >> 10))?;
+        let register =
+            || MemoryRegion::register(context, start.expose_provenance(), layout.size(), IBV_ACCESS_LOCAL_WRITE);
+        let region = with_room(register).during(&format!("register {} KiB of buffers", layout.size() >> 10))?;
         Ok(Self { region, pages, count, slot_len })
     }
 

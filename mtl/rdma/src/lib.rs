@@ -26,7 +26,8 @@ mod ud;
 pub use kind::{Kind, Service};
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
 pub use rdma::{Glance, Rdma};
-pub use registration::{memory_released, trust_memory_hooks};
+pub use registration::expect_peers;
+pub use rustmx_memory::{memory_released, trust_memory_hooks, watch_memory_hooks};
 pub use settings::Settings;
 
 /// Why something cannot be done, and the remedy where there is one, worded for users.

@@ -18,10 +18,10 @@ pub use station::{KEPT_PEERS, Link, NO_LANE, NOBODY, Receiving, Station};
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Inbox, SendQueue, Signal};
-use crate::registration::hooks_are_trusted;
 use crate::{Error, Glance};
 use completions::Completions;
 use packet::PacketKind;
+use rustmx_memory::hooks_are_trusted;
 use rustmx_transport::{
     Appetite, Exposure, PeerId, PeerName, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
     Transport, Unreachable,

@@ -21,7 +21,7 @@ pub struct Place {
     pub spans_nodes: bool,
     /// The node has more of the job's ranks than cores.
     pub crowded: bool,
-    /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says whether that works.
+    /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says, whenever asked, whether that works.
     pub watch_memory: Option<extern "C" fn() -> bool>,
 }
 
@@ -114,13 +114,12 @@ fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String
         Ok(ports) => ports,
         Err(why) => return Ok(Err(why)),
     };
-    match place.watch_memory.map(|watch| watch()) {
-        Some(true) => rustmx_rdma::trust_memory_hooks(),
-        Some(false) => tracing::warn!(
+    rustmx_rdma::expect_peers(place.job_size.saturating_sub(1));
+    if place.watch_memory.map(rustmx_rdma::watch_memory_hooks) == Some(false) {
+        tracing::warn!(
             "Open MPI's memory hooks do not work here, so registrations cannot be kept: messages under 1 MiB are copied, \
              and longer ones are registered each time. Check that `ompi_info` lists the memory and patcher components"
-        ),
-        None => {}
+        );
     }
     let opened = ports::open(ports, settings, place);
     if !opened.endpoints.is_empty() {

@@ -38,6 +38,11 @@ impl<T> Handle<T> {
         NonNull::new(created).map(Self).ok_or_else(io::Error::last_os_error)
     }
 
+    /// For a queue, whose rings count against the limit on locked memory.
+    fn of_queue(mut create: impl FnMut() -> *mut T) -> io::Result<Self> {
+        rustmx_memory::with_room(|| Self::new(create()))
+    }
+
     #[inline]
     fn as_ptr(&self) -> *mut T {
         self.0.as_ptr()

@@ -42,6 +42,7 @@ functions!(Verbs {
     ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list(*mut *mut ibv_device);
     ibv_fork_init() -> c_int;
+    ibv_dofork_range(*mut c_void, usize) -> c_int;
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;

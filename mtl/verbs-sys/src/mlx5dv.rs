@@ -32,9 +32,10 @@ impl CompletionQueue {
         let mut attributes = ibv_cq_init_attr_ex { cqe: entries, ..Default::default() };
         let comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE;
         let mut size = mlx5dv_cq_init_attr { comp_mask, cqe_size: 128, ..Default::default() };
+        let create = context.mlx5()?.mlx5dv_create_cq;
         // SAFETY: the context is libmlx5's. The `ibv_cq_ex` that it returns starts as an `ibv_cq` does.
-        let raw = unsafe { (context.mlx5()?.mlx5dv_create_cq)(context.raw.as_ptr(), &mut attributes, &mut size) };
-        Ok(Arc::new(Self { raw: Handle::new(raw)?, context: context.clone() }))
+        let raw = Handle::of_queue(|| unsafe { create(context.raw.as_ptr(), &mut attributes, &mut size) })?;
+        Ok(Arc::new(Self { raw, context: context.clone() }))
     }
 
     /// From here on, libmlx5 leaves the queue's entries to the caller.

@@ -15,7 +15,7 @@ impl CompletionQueue {
     pub fn new(context: &Arc<Context>, entries: u32) -> io::Result<Arc<Self>> {
         let create = context.library.verbs.ibv_create_cq;
         // SAFETY: the context is open, and the channel is optional.
-        let raw = Handle::new(unsafe { create(context.raw.as_ptr(), entries, null_mut(), null_mut(), 0) })?;
+        let raw = Handle::of_queue(|| unsafe { create(context.raw.as_ptr(), entries, null_mut(), null_mut(), 0) })?;
         Ok(Arc::new(Self { raw, context: context.clone() }))
     }
 
@@ -41,8 +41,8 @@ impl SharedReceiveQueue {
     pub fn new(context: &Arc<Context>, slots: u32) -> io::Result<Arc<Self>> {
         let mut attributes = ibv_srq_init_attr { max_wr: slots, max_sge: 1, ..Default::default() };
         // SAFETY: the domain is alive and the attributes writable.
-        let raw = unsafe { (context.library.verbs.ibv_create_srq)(context.domain.as_ptr(), &mut attributes) };
-        Ok(Arc::new(Self { raw: Handle::new(raw)?, context: context.clone() }))
+        let create = || unsafe { (context.library.verbs.ibv_create_srq)(context.domain.as_ptr(), &mut attributes) };
+        Ok(Arc::new(Self { raw: Handle::of_queue(create)?, context: context.clone() }))
     }
 
     /// # Safety
@@ -84,7 +84,7 @@ impl QueuePair {
     pub(crate) fn create(
         qp_type: u32,
         spec: QueuePairSpec,
-        create: impl FnOnce(&mut ibv_qp_init_attr_ex) -> *mut ibv_qp,
+        mut create: impl FnMut(&mut ibv_qp_init_attr_ex) -> *mut ibv_qp,
     ) -> io::Result<Arc<Self>> {
         let mut attributes = ibv_qp_init_attr_ex {
             send_cq: spec.completions.raw.as_ptr(),
@@ -102,7 +102,7 @@ impl QueuePair {
             pd: spec.completions.context.domain.as_ptr(),
             ..Default::default()
         };
-        let raw = Handle::new(create(&mut attributes))?;
+        let raw = Handle::of_queue(|| create(&mut attributes))?;
         let completions = spec.completions.clone();
         Ok(Arc::new(Self { raw, completions, _shared: spec.shared.cloned(), capacity: attributes.cap }))
     }

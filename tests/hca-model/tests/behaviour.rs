@@ -51,7 +51,8 @@ cases! {
     stray_datagram: "--step manual --device lid=1 --device lid=2 --device lid=2,fabric=1,subnet=0";
     wrong_class: "--step manual --device roce,tclass=96 --device roce";
     aborted_receive: with("--lag 1h --lag-rate 1");
-    third_registration_fails: "--fault reg-fail@3", "--memlock 2112k";
+    third_registration_fails: "--fault reg-fail@3";
+    queues_and_regions_share_the_limit: "--memlock 3m";
     registration_needs_pages: "";
     no_dc: "--device no-dc";
     gid_table: ROCE;

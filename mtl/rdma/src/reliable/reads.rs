@@ -4,8 +4,9 @@ use super::chores::RETRY_BATCH;
 use super::station::{Lane, Work};
 use super::{KEPT_PEERS, Station, Wiring};
 use crate::driver::{Segment, SendQueue};
-use crate::registration::{Lease, Purpose};
+use crate::registration;
 use hashbrown::HashMap;
+use rustmx_memory::{Lease, Purpose};
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, SendError, Sink};
 use slab::Slab;
 use std::collections::VecDeque;
@@ -62,14 +63,18 @@ impl Reads {
 }
 
 impl<W: Wiring> Station<W> {
+    fn lease(&mut self, region: Region, purpose: Purpose) -> Option<Lease> {
+        registration::lease(&mut self.cache, &self.adapter, self.lanes.len(), region, purpose)
+    }
+
     pub(super) fn expose(&mut self, region: Region) -> Option<(Exposure, RemoteKey)> {
         if region.len == 0 || self.adapter.address.reads == 0 {
             return None;
         }
-        let lease = self.cache.acquire(region, Purpose::Source)?;
+        let lease = self.lease(region, Purpose::Source)?;
         let (address, len) = ((region.address as u64).into(), (region.len as u64).into());
-        let key = Key { address, len, remote_key: lease.remote_key.into() };
-        Some((Exposure(lease.entry as u64), key.as_bytes().into()))
+        let key = Key { address, len, remote_key: lease.keys.remote.into() };
+        Some((Exposure(lease.id as u64), key.as_bytes().into()))
     }
 
     /// # Safety
@@ -85,7 +90,7 @@ impl<W: Wiring> Station<W> {
     ) -> Result<(), ReadFailed> {
         let (source, remote_key) = Key::locate(key, offset, into.len).ok_or(ReadFailed)?;
         self.links.get(peer).filter(|link| !link.failed && link.read_limit > 0).ok_or(ReadFailed)?;
-        let lease = self.cache.acquire(into, Purpose::Target).ok_or(ReadFailed)?;
+        let lease = self.lease(into, Purpose::Target).ok_or(ReadFailed)?;
         let read = Read { peer, token, source, remote_key, into, lease, posted: 0, holds: 1, failed: false };
         let index = self.reads.all.insert(read);
         let queued = self.reads.waiting.get(&peer).is_some_and(|reads| !reads.is_empty());
@@ -115,7 +120,7 @@ impl<W: Wiring> Station<W> {
             let read = &mut self.reads.all[index];
             let len = (read.into.len - read.posted).min(link.read_limit as usize) as u32;
             let from = Segment { address: read.source + read.posted as u64, len, key: read.remote_key };
-            let into = Segment { address: (read.into.address + read.posted) as u64, len, key: read.lease.local_key };
+            let into = Segment { address: (read.into.address + read.posted) as u64, len, key: read.lease.keys.local };
             let Lane { queue, turn, .. } = &mut self.lanes[lane];
             let start = queue.cursors().head;
             // SAFETY: whoever started the read leaves its target alone until we report it, after its last piece.
@@ -179,8 +184,8 @@ impl<W: Wiring> Station<W> {
         }
         let finished = self.reads.finished.len();
         for index in self.reads.finished.drain(..) {
-            let read = self.reads.all.remove(index);
-            self.cache.release(read.lease.entry);
+            let mut read = self.reads.all.remove(index);
+            read.failed |= !self.cache.release(read.lease.id);
             self.reads.bytes += if read.failed { 0 } else { read.into.len as u64 };
             sink.read_finished(read.token, if read.failed { Err(ReadFailed) } else { Ok(()) });
         }

@@ -9,8 +9,9 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Fault, Position, REFILL_BATCH, SendQueue, Signal, copy_of};
 use crate::lookup::Lookup;
-use crate::registration::Cache;
+use crate::registration::open_cache;
 use crate::{During, Error};
+use rustmx_memory::Cache;
 use rustmx_transport::{PeerId, PeerTable, SendError};
 
 use rustmx_verbs_sys::{CompletionQueue, Context, QueuePairSpec, SharedReceiveQueue};
@@ -200,7 +201,7 @@ impl<W: Wiring> Station<W> {
             spare_places: receiving.places / 2,
             reserve_places: receiving.places / 2,
             send_buffers: SendBuffers::new(&adapter.context, SLOT_LEN)?,
-            cache: Cache::new(&adapter),
+            cache: open_cache(&adapter),
             reads: Reads::default(),
             countdown: CHORE_PERIOD,
             rounds: 0,

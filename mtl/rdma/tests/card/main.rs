@@ -27,6 +27,7 @@ mod anywhere {
 mod model {
     mod costs;
     mod faults;
+    mod locked;
     mod ports;
     mod slow_peers;
 }

@@ -26,6 +26,22 @@ impl Mapping {
         fastrand::Rng::with_seed(seed).fill(self);
     }
 
+    /// Does what every provider does with the memory that it allocates for a ring.
+    pub fn lend_to_a_provider(&self) {
+        // SAFETY: the function has this type, and changes nothing that this process sees.
+        unsafe {
+            let verbs = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+            let hide: extern "C" fn(*mut u8, usize) -> i32 =
+                std::mem::transmute(libc::dlsym(verbs, c"ibv_dontfork_range".as_ptr()));
+            assert_eq!(hide(self.0.as_ptr(), self.0.len), 0);
+        }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        // SAFETY: this advice changes nothing.
+        unsafe { libc::madvise(self.0.as_ptr().cast(), self.0.len, libc::MADV_NORMAL) == 0 }
+    }
+
     pub fn forbid_writes(&self) {
         // SAFETY: the mapping is ours, and the test writes to it no more.
         assert_eq!(unsafe { libc::mprotect(self.0.as_ptr().cast(), self.0.len, libc::PROT_READ) }, 0);

@@ -229,6 +229,7 @@ c_constants! {
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
         IBV_ACCESS_LOCAL_WRITE = 1,
         IBV_ACCESS_REMOTE_READ = 4,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QPT_RC = 2,
         IBV_QPT_UD = 4,
         IBV_QPT_DRIVER = 0xff,

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use super::counters::Counter;
+use super::locked::Footprint;
 use super::rules::breach;
 use super::{Card, ContextId, Handle};
 use crate::abi::*;
@@ -104,6 +105,11 @@ impl Completion {
 }
 
 impl Cq {
+    pub fn footprint(&self) -> Footprint {
+        let rings = self.ring..self.ring + u64::from(self.len * self.entry_size);
+        Footprint { context: self.context, rings, record: self.record }
+    }
+
     pub fn new(
         context: ContextId,
         memory: Memory,

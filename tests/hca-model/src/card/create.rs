@@ -52,6 +52,7 @@ impl Card {
             channel = Some(*found.ok_or(Errno::BADF)?.0);
         }
         let (handle, cq) = (self.new_handle(), Cq::new(command.context, memory, &core, &driver, channel));
+        self.check_locked(command.context, 0, Some(cq.footprint()))?;
         let base = ib_uverbs_create_cq_resp { cq_handle: handle, cqe: cq.len - 1, ..Default::default() };
         self.cqs.insert(handle, cq);
         let response_length = size_of::<ib_uverbs_ex_create_cq_resp>() as u32;
@@ -84,6 +85,7 @@ impl Card {
             return Err(Errno::INVAL.into());
         }
         let srq = Srq::new(command.context, self.contexts[&command.context].memory, domain, &core, &driver);
+        self.check_locked(command.context, 0, Some(srq.footprint()))?;
         let (handle, max_wr, max_sge) = (self.new_handle(), srq.len() - 1, core.max_sge);
         self.srqs.insert(handle, srq);
         let core = ib_uverbs_create_srq_resp { srq_handle: handle, max_wr, max_sge, ..Default::default() };
@@ -160,9 +162,6 @@ impl Card {
         };
         context.qps_created += 1;
         let register = context.uar.register_offset(dynamic, index, register_size);
-        if driver.sq_wqe_count > 0 {
-            context.registers.entry(register).or_default().add(driver.db_addr, (device, number));
-        }
         let receive = ReceiveRing::new(driver.buf_addr, driver.rq_wqe_count, 1 << driver.rq_wqe_shift);
         let qp = Qp {
             kind,
@@ -187,6 +186,11 @@ impl Card {
             receive,
             claims: Default::default(),
         };
+        self.check_locked(command.context, 0, Some(qp.footprint()))?;
+        if driver.sq_wqe_count > 0 {
+            let registers = &mut self.context_mut(command.context).registers;
+            registers.entry(register).or_default().add(driver.db_addr, (device, number));
+        }
         self.qps.insert((device, number), qp);
         self.count(command.context, created, 1);
         self.count(command.context, Counter::Qps, 1);

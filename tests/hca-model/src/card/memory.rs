@@ -1,5 +1,6 @@
 //! Memory regions, and the checks on every access to one.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
@@ -8,6 +9,7 @@ use rustix::io::Errno;
 use super::commands::{Command, Reply, Response};
 use super::counters::Counter;
 use super::faults::Fault;
+use super::locked::pages_of;
 use super::rules::{Breach, breach, require};
 use super::{Card, Handle};
 use crate::abi::*;
@@ -24,6 +26,29 @@ pub struct Region {
     pages: Range<u64>,
     /// Pages that the process has given up since.
     stale: Vec<Range<u64>>,
+}
+
+/// A device and a key.
+type RegionId = (usize, u32);
+
+/// Finds regions by address. It maps a process, the logarithm of a length and a start to the region's end: among
+/// regions of like length, only those that start nearby can touch a range.
+#[derive(Default)]
+pub struct Places(BTreeMap<(i32, u32, u64, RegionId), u64>);
+
+impl Places {
+    fn entry(pid: i32, pages: &Range<u64>, id: RegionId) -> (i32, u32, u64, RegionId) {
+        (pid, (pages.end - pages.start).ilog2(), pages.start, id)
+    }
+
+    fn touching(&self, pid: i32, pages: &Range<u64>) -> impl Iterator<Item = RegionId> {
+        let Range { start, end } = *pages;
+        let near = move |log: u32| (pid, log, start.saturating_sub(2 << log), (0, 0))..(pid, log, end, (0, 0));
+        (0..u64::BITS - 1)
+            .flat_map(move |log| self.0.range(near(log)))
+            .filter(move |entry| *entry.1 > start)
+            .map(|entry| entry.0.3)
+    }
 }
 
 /// A pointer segment, or the remote side of a read or a write.
@@ -84,13 +109,12 @@ impl Card {
         require!(!changes || access & IBV_ACCESS_LOCAL_WRITE != 0, Access, "remote write needs local write");
         require!(length > 0, ZeroLength, "the region is empty");
         let range = hca_va..hca_va.checked_add(length).ok_or(Errno::INVAL)?;
-        let page = rustix::param::page_size() as u64;
-        let pages = start / page * page..(start + length).next_multiple_of(page);
+        let pages = pages_of(&(start..start + length));
         // As in the kernel, a page counts once for each region that holds it.
         let pinned = (pages.end - pages.start) as i64;
         let (device, memory) = (self.contexts[&command.context].device, self.contexts[&command.context].memory);
-        let exceeds = |limit| (self.sum(Counter::RegisteredBytes, Some(memory.pid), None) + pinned) as u64 > limit;
-        if self.options.memlock.is_some_and(exceeds) || self.strikes(Fault::RegFail, command.context) {
+        self.check_locked(command.context, pinned as u64, None)?;
+        if self.strikes(Fault::RegFail, command.context) {
             return Err(Errno::NOMEM.into());
         }
         // An earlier unmapping at these addresses says nothing about the new region.
@@ -103,6 +127,7 @@ impl Card {
         let index = self.devices[device].next_key;
         self.devices[device].next_key += 1;
         let key = index << 8 | index.wrapping_mul(37) & 0xff;
+        self.places.0.insert(Places::entry(memory.pid, &pages, (device, key)), pages.end);
         self.regions.insert((device, key), Region { domain, memory, range, start, access, pages, stale: Vec::new() });
         Ok(Response::new(&ib_uverbs_reg_mr_resp { mr_handle: key, lkey: key, rkey: key, ..Default::default() }))
     }
@@ -117,11 +142,11 @@ impl Card {
     pub(super) fn remove_region(&mut self, key: (usize, u32)) {
         let Some(Region { domain, memory, pages, .. }) = self.regions.remove(&key) else { return };
         self.count(self.domains[&domain], Counter::RegisteredBytes, -((pages.end - pages.start) as i64));
+        self.places.0.remove(&Places::entry(memory.pid, &pages, key));
         let Some(unmaps) = self.unmaps.get(&memory.pid) else { return };
         // Watching splits mappings, and mremap refuses a split one, so stop wherever no other region needs it.
-        let others =
-            self.regions.values().filter(|other| other.memory.pid == memory.pid && overlap(&other.pages, &pages));
-        let mut kept: Vec<_> = others.map(|other| (other.pages.start, other.pages.end)).collect();
+        let others = self.places.touching(memory.pid, &pages).map(|other| &self.regions[&other].pages);
+        let mut kept: Vec<_> = others.map(|other| (other.start, other.end)).collect();
         kept.sort_unstable();
         let mut from = pages.start;
         for (start, end) in kept.into_iter().chain([(pages.end, pages.end)]) {
@@ -145,8 +170,11 @@ impl Card {
     pub fn note_unmaps(&mut self) {
         for (pid, unmaps) in &self.unmaps {
             while let Some(gone) = unmaps.next() {
-                let hit = self.regions.values_mut().filter(|r| r.memory.pid == *pid && overlap(&r.pages, &gone));
-                hit.filter(|region| !region.stale.contains(&gone)).for_each(|region| region.stale.push(gone.clone()));
+                for key in self.places.touching(*pid, &gone) {
+                    if let Some(region) = self.regions.get_mut(&key).filter(|region| !region.stale.contains(&gone)) {
+                        region.stale.push(gone.clone());
+                    }
+                }
             }
         }
     }

@@ -13,6 +13,7 @@ pub mod device;
 mod doorbell;
 mod events;
 pub mod faults;
+mod locked;
 mod memory;
 mod qp;
 mod query;
@@ -75,6 +76,7 @@ pub struct Card {
     /// The protection domain of each address handle. Only RoCE's reach the kernel.
     address_handles: BTreeMap<Handle, Handle>,
     regions: BTreeMap<(usize, u32), memory::Region>,
+    places: memory::Places,
     cqs: BTreeMap<Handle, cq::Cq>,
     srqs: BTreeMap<Handle, receive::Srq>,
     qps: BTreeMap<QpId, qp::Qp>,
@@ -110,6 +112,7 @@ impl Card {
             domains: BTreeMap::new(),
             address_handles: BTreeMap::new(),
             regions: BTreeMap::new(),
+            places: Default::default(),
             cqs: BTreeMap::new(),
             srqs: BTreeMap::new(),
             qps: BTreeMap::new(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::cq::Completion;
 use super::device::Route;
+use super::locked::Footprint;
 use super::receive::{Receive, ReceiveRing};
 use super::wqe::Request;
 use super::{ContextId, Handle, QpId};
@@ -68,6 +69,11 @@ pub struct Qp {
 }
 
 impl Qp {
+    pub fn footprint(&self) -> Footprint {
+        let rings = self.receive.address..self.send_ring + u64::from(self.send_blocks * MLX5_SEND_WQE_BB);
+        Footprint { context: self.context, rings, record: self.record }
+    }
+
     pub fn path_mtu(&self) -> u64 {
         mtu_bytes(self.attributes.path_mtu)
     }

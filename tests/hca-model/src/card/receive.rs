@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::cq::Completion;
+use super::locked::Footprint;
 use super::memory::{Scope, Span, Use};
 use super::rules::{Breach, require};
 use super::{Card, ContextId, Handle, QpId};
@@ -21,7 +22,7 @@ pub struct Receive {
 }
 
 pub struct ReceiveRing {
-    address: u64,
+    pub address: u64,
     len: u32,
     stride: usize,
     /// The doorbell record's count, as far as it has been read.
@@ -110,6 +111,10 @@ impl Srq {
             next: 0,
             held: vec![false; len as usize],
         }
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        Footprint { context: self.context, rings: self.ring.address..self.ring.end(), record: self.record }
     }
 
     pub fn len(&self) -> u32 {

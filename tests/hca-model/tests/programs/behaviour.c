@@ -366,6 +366,24 @@ CASE(third_registration_fails)
     CHECK(ibv_reg_mr(a.pd, a.buffer, 65536, 0));
 }
 
+CASE(queues_and_regions_share_the_limit)
+{
+    open_ends();
+    struct ibv_qp_init_attr pair = {.send_cq = a.cq, .recv_cq = a.cq, .cap.max_send_wr = 64, .qp_type = IBV_QPT_RC};
+    struct ibv_srq_init_attr shared = {.attr = {.max_wr = 64, .max_sge = 1}};
+    struct ibv_mr *last = NULL;
+    for (struct ibv_mr *region; (region = ibv_reg_mr(a.pd, a.buffer, 1, 0));)
+        last = region;
+    CHECK(errno == ENOMEM && last && counter("registered_bytes") < 3 << 20);
+    CHECK(!ibv_create_qp(a.pd, &pair) && errno == ENOMEM);
+    CHECK(!ibv_create_srq(a.pd, &shared) && errno == ENOMEM);
+    CHECK(!ibv_create_cq(a.context, 1, NULL, NULL, 0) && errno == ENOMEM);
+    CHECK(ibv_dereg_mr(last) == 0);
+    struct ibv_cq *small = ibv_create_cq(a.context, 1, NULL, NULL, 0);
+    CHECK(small && !ibv_reg_mr(a.pd, a.buffer, 1, 0));
+    CHECK(ibv_destroy_cq(small) == 0 && ibv_reg_mr(a.pd, a.buffer, 1, 0));
+}
+
 CASE(registration_needs_pages)
 {
     open_ends();

@@ -1,8 +1,7 @@
-//! A log of the address ranges that the process has given up, which every cache reads at its own pace.
+//! A log of the address ranges that the process has given up. The caches read it before they look anything up.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A reader that falls further behind forgets everything. That is safe, and rare in a program that also communicates.
 const SLOTS: u64 = 1024;
@@ -16,7 +15,6 @@ struct Log {
 }
 
 static LOG: Log = Log::new();
-static TRUSTED: AtomicBool = AtomicBool::new(false);
 
 /// Reports that these addresses may now mean other pages. It allocates nothing and takes no
 /// lock, so it may be called from inside `free` or `munmap`, on any thread.
@@ -24,13 +22,10 @@ pub fn memory_released(address: usize, len: usize) {
     LOG.write(address, len);
 }
 
-/// Promises that from now on [`memory_released`] hears of every such change. Until then no registration is reused.
-pub fn trust_memory_hooks() {
-    TRUSTED.store(true, Release);
-}
-
-pub fn hooks_are_trusted() -> bool {
-    TRUSTED.load(Acquire)
+/// Changes with every release, and costs one load.
+#[inline]
+pub fn count() -> u64 {
+    LOG.written.load(Relaxed)
 }
 
 impl Log {
@@ -73,8 +68,8 @@ impl Log {
 pub struct Reader(u64);
 
 impl Reader {
-    pub fn new() -> Self {
-        Self(LOG.written.load(Relaxed))
+    pub const fn new() -> Self {
+        Self(0)
     }
 
     /// A range that covers the next one released.

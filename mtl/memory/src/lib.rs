@@ -1,0 +1,48 @@
+//! Internal to rustmx, with no stable interface: registrations of users' memory.
+//!
+//! A transport opens a [`Cache`] on a [`Device`], and leases a registration for each transfer. Registrations are kept
+//! for reuse only while memory hooks report every page that leaves the process. All devices draw on one limit on
+//! locked memory, so whoever pins anything else does so through [`with_room`].
+
+mod cache;
+#[allow(unsafe_code)]
+mod fork;
+mod hooks;
+#[allow(unsafe_code)]
+mod pages;
+mod process;
+mod released;
+mod table;
+
+pub use cache::{Cache, Lease, Purpose};
+pub use hooks::{hooks_are_trusted, trust_memory_hooks, watch_memory_hooks};
+pub use pages::page_size;
+pub use process::{transfers_hold_memory, with_room};
+pub use released::memory_released;
+
+use std::io;
+use std::ops::Range;
+
+/// Whatever can pin pages: for RDMA, a protection domain.
+pub trait Device: Send {
+    /// Equal for two open devices if, and only if, each can use the other's keys.
+    fn identity(&self) -> usize;
+
+    /// Pins whole pages. It fails with `ENOMEM` at the limit on locked memory, and with `EFAULT` if it may not
+    /// reach them. Children of `fork` must still get the pages.
+    fn register(&self, pages: Range<usize>, writable: bool) -> io::Result<Box<dyn Registration>>;
+
+    /// Whether the kernel gives a forked child its own copy of pinned pages.
+    fn copies_on_fork(&self) -> bool;
+}
+
+/// Pages that stay pinned until this is dropped.
+pub trait Registration: Send {
+    fn keys(&self) -> Keys;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keys {
+    pub local: u32,
+    pub remote: u32,
+}
