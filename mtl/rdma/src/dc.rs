@@ -8,7 +8,7 @@ mod extras;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::mlx5::Mlx5;
-use crate::driver::{INLINE_ADDRESSED, Position, Ringer, SendQueue, Signal};
+use crate::driver::{INLINE_ADDRESSED, Position, Ringer, Segment, SendQueue, Signal};
 use crate::reliable::packet::{Header, PacketKind};
 use crate::reliable::{KEPT_PEERS, Link, NO_LANE, NOBODY, Path, Queue, Receiving, Reliable, Station, Wiring};
 use crate::routes::{Destination, Routes};
@@ -26,7 +26,7 @@ const INITIATORS: usize = 8;
 const QUOTA: u64 = 32;
 /// Rounds of chores for which an initiator is kept for a peer that waited, and may no longer want it.
 const GRACE: u64 = 16;
-/// 512 KiB: room for every place of every initiator.
+/// 512 KiB: room for every receive, and every place of the first initiators.
 const COMPLETIONS: u32 = 4096;
 
 #[derive(Default)]
@@ -153,6 +153,11 @@ impl Wiring for Dc {
     #[inline]
     fn sender(link: &Link<Destination>) -> u64 {
         link.token
+    }
+
+    /// Every DC target is an mlx5 card, which ignores the key of an empty read.
+    fn probe_target(_: &Destination) -> Segment {
+        Segment::default()
     }
 
     #[inline(always)]

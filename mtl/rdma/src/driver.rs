@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 pub mod mlx5;
+mod slots;
 #[allow(unsafe_code)]
 pub mod verbs;
 
@@ -59,7 +60,7 @@ pub type Position = u16;
 const MOST_PLACES_PER_REQUEST: Position = 4;
 
 /// Registered memory, here or at a peer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Segment {
     pub address: u64,
     pub len: u32,
@@ -142,9 +143,9 @@ pub trait SendQueue: Sized + Send {
     #[allow(unsafe_code)]
     unsafe fn read(&mut self, to: Option<&Self::Path>, from: Segment, into: Segment) -> Result<(), Fault>;
 
-    /// Reads no bytes, which the peer's card answers alone: it takes no key, buffer or completion there.
+    /// Reads no bytes `from` the peer, which its card answers alone: it takes no buffer or completion there.
     /// Always gives a completion here.
-    fn probe(&mut self, to: Option<&Self::Path>) -> Result<(), Fault>;
+    fn probe(&mut self, to: Option<&Self::Path>, from: Segment) -> Result<(), Fault>;
 
     /// On RC or DC, makes sure that a completion will cover all that was posted. It needs nothing of the peer.
     fn confirm(&mut self, to: Option<&Self::Path>);
@@ -251,6 +252,9 @@ pub trait Inbox: Send {
     fn skip(&mut self) {
         unreachable!("this inbox shows no completion");
     }
+
+    /// Posts the slots that a shared receive queue started without.
+    fn widen(&mut self) -> Result<(), Error>;
 
     fn watch(&self) -> Self::Watch;
 

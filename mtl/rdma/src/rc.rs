@@ -1,11 +1,12 @@
 //! RC: a queue pair for each peer, made on first use.
 
 mod connector;
+mod probe_target;
 
 use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Signal};
+use crate::driver::{Driver, INLINE_CONNECTED, Segment, SendQueue, Signal};
 use crate::reliable::{Link, NO_LANE, NOBODY, Path, Receiving, Reliable, Station, Wiring};
 use crate::ticker::{Ticker, lock};
 use connector::{Connector, News};
@@ -13,7 +14,7 @@ use rustmx_transport::{PeerId, Sink};
 use rustmx_verbs_sys::CompletionQueue;
 use std::sync::{Arc, Mutex};
 
-/// 512 KiB, which lets about fifty connections at a time send without asking for completions.
+/// 512 KiB, which lets about forty-five connections at a time send without asking for completions.
 const COMPLETIONS: u32 = 8192;
 
 pub struct Rc<D: Driver> {
@@ -29,6 +30,7 @@ pub struct RcTarget {
     lane: u32,
     /// That queue pair's number.
     queue: u32,
+    probe_target: Segment,
 }
 
 impl<D: Driver> Rc<D> {
@@ -47,7 +49,10 @@ impl<D: Driver> Rc<D> {
             let lane = station.lanes.len() as u32;
             let link = station.link(self, peer, &address).map(|link| {
                 match &news {
-                    News::Receiving(queue) => (link.target.lane, link.target.queue) = (lane, queue.pair().number()),
+                    News::Receiving(queue, probe_target) => {
+                        let (queue, probe_target) = (queue.pair().number(), *probe_target);
+                        link.target = RcTarget { lane, queue, probe_target, ..link.target };
+                    }
                     News::Ready if !link.failed => {
                         link.lane = link.target.lane;
                         self.calls -= usize::from(std::mem::take(&mut link.waiting));
@@ -57,7 +62,7 @@ impl<D: Driver> Rc<D> {
                 link.failed
             });
             match news {
-                News::Receiving(queue) => {
+                News::Receiving(queue, _) => {
                     if link.is_ok() {
                         station.add_sender(peer);
                     }
@@ -87,12 +92,16 @@ impl<D: Driver> Wiring for Rc<D> {
     const SHARES_LANES: bool = false;
 
     fn target(&mut self, _: &Adapter, address: &Address) -> Result<RcTarget, Error> {
-        Ok(RcTarget { address: *address, lane: NO_LANE, queue: 0 })
+        Ok(RcTarget { address: *address, lane: NO_LANE, queue: 0, probe_target: Segment::default() })
     }
 
     #[inline]
     fn sender(link: &Link<RcTarget>) -> u64 {
         link.target.queue.into()
+    }
+
+    fn probe_target(target: &RcTarget) -> Segment {
+        target.probe_target
     }
 
     #[inline(always)]
@@ -160,7 +169,7 @@ impl<D: Driver> Wiring for Rc<D> {
     fn close(&mut self, station: &mut Station<Self>) {
         self.ticker.stop();
         for (_, news) in lock(&self.connector).take_news() {
-            if let News::Receiving(queue) = news {
+            if let News::Receiving(queue, _) = news {
                 station.add_lane(queue, NOBODY, true);
             }
         }

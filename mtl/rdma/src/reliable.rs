@@ -17,7 +17,7 @@ pub use station::{KEPT_PEERS, Link, NO_LANE, NOBODY, Receiving, Station};
 
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, Inbox, SendQueue, Signal};
+use crate::driver::{Driver, Inbox, Segment, SendQueue, Signal};
 use crate::{Error, Glance};
 use completions::Completions;
 use packet::PacketKind;
@@ -37,6 +37,8 @@ const CHORE_PERIOD: u32 = 128;
 const EAGER_LIMIT: u32 = 32 << 10;
 /// Without the cache each read pays for two registrations, which only a long message earns back.
 const UNCACHED_READS_FROM: u32 = 1 << 20;
+/// Senders beyond which the shared receive queue is widened: their eager messages can exhaust it without any flood.
+const FEW_SENDERS: usize = 32;
 /// How long a close waits for the card to let go of the shared receive queue. Some providers never say so.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -62,6 +64,9 @@ pub trait Wiring: Sized + Send {
 
     /// The [`packet::Header::sender`] of the link's packets. It never changes once the link is among the senders.
     fn sender(link: &Link<Self::Target>) -> u64;
+
+    /// What a probe of the link's peer reads no bytes of.
+    fn probe_target(target: &Self::Target) -> Segment;
 
     /// To the lane's owner.
     fn path(turn: &Self::Turn) -> Option<&Path<Self>>;
@@ -100,6 +105,7 @@ pub struct Reliable<W: Wiring> {
     wiring: W,
     station: Station<W>,
     inbox: <W::Driver as Driver>::SharedInbox,
+    widened: bool,
 }
 
 impl<W: Wiring> Reliable<W> {
@@ -109,7 +115,7 @@ impl<W: Wiring> Reliable<W> {
                 "without memory hooks, messages under 1 MiB are copied and longer ones registered each time"
             );
         }
-        Box::new(Self { wiring, station, inbox })
+        Box::new(Self { wiring, station, inbox, widened: false })
     }
 
     pub fn local(&self) -> &Address {
@@ -200,8 +206,19 @@ impl<W: Wiring> Reliable<W> {
         if self.station.countdown <= 1 {
             self.station.countdown = CHORE_PERIOD;
             events += self.station.do_chores(&mut self.wiring, sink);
+            if self.station.heard > FEW_SENDERS && !self.widened {
+                self.widen();
+            }
         }
         events
+    }
+
+    #[cold]
+    fn widen(&mut self) {
+        self.widened = true;
+        if let Err(error) = self.inbox.widen() {
+            tracing::info!("{}", self.station.adapter.cause(&format!("the receive queue stays short: {error}")));
+        }
     }
 }
 

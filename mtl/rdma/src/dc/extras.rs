@@ -139,6 +139,11 @@ impl Dc {
             self.extras.lanes.remove(&lane.queue.pair().number());
         }
         self.extras.queues.truncate((station.lanes.len() - INITIATORS).div_ceil(INITIATORS_PER_QUEUE));
+        if station.lanes.len() == INITIATORS {
+            station.lanes.shrink_to_fit();
+            self.extras.lanes.shrink_to_fit();
+            self.extras.drained.shrink_to_fit();
+        }
     }
 }
 

@@ -8,8 +8,8 @@ mod ring;
 mod send;
 
 use super::Driver;
+use super::slots::Slots;
 use crate::address::Address;
-use crate::buffers::Buffers;
 use crate::{During, Error};
 use inbox::Mlx5Inbox;
 use ring::{Absent, Cyclic, Linked};
@@ -24,7 +24,7 @@ pub type SendInbox = Mlx5Inbox<Absent>;
 
 impl SendInbox {
     pub fn for_sends(completions: &Arc<CompletionQueue>) -> Result<Self, Error> {
-        Self::new(completions, Absent, Buffers::new(completions.context(), 0, 0)?)
+        Self::new(completions, Absent, Slots::new(completions.context(), 0, 0, 0)?)
     }
 }
 

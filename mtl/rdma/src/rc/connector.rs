@@ -3,9 +3,10 @@
 //! Each end has one queue pair for a peer, whoever calls first, so calls that cross need no arbitration. An
 //! end joins its queue pair to the one in the first offer that it gets, and may send once the peer has done so too.
 
+use super::probe_target::ProbeTarget;
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal, copy_of};
+use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, Segment, SendQueue, Signal, copy_of};
 use crate::patience::Verdict;
 use crate::reliable::Receiving;
 use crate::ticker::LONGEST_WAIT;
@@ -29,6 +30,8 @@ struct Offer {
     to: U64,
     from: Address,
     queue: U32,
+    probe_address: U64,
+    probe_key: U32,
     flags: u8,
 }
 
@@ -40,8 +43,8 @@ const ASKING: u8 = 2;
 const REFUSED: u8 = 4;
 
 pub enum News<D: Driver> {
-    /// Frames may arrive on this queue pair from now on.
-    Receiving(D::Queue),
+    /// Frames may arrive on this queue pair from now on. The segment is the peer's target for probes.
+    Receiving(D::Queue, Segment),
     /// And frames may be sent on it.
     Ready,
     /// The peer has long owed an answer, but the call goes on.
@@ -84,6 +87,7 @@ struct Desk<D: Driver> {
     queue: D::Queue,
     adapter: Adapter,
     receiving: Receiving,
+    probe_target: ProbeTarget,
     /// By token.
     handshakes: HashMap<u64, Handshake<D>>,
     calls: Vec<Call>,
@@ -96,9 +100,20 @@ struct Desk<D: Driver> {
 impl<D: Driver> Connector<D> {
     pub fn open(adapter: &mut Adapter, receiving: Receiving) -> Result<Self, Error> {
         let (queue, inbox) = datagram::open::<D>(adapter, SLOTS, size_of::<Offer>(), Ringer::Background)?;
+        let probe_target = ProbeTarget::new(&adapter.context)?;
         let (adapter, handshakes, calls, news) = (adapter.clone(), HashMap::new(), Vec::new(), Vec::new());
         Ok(Self {
-            desk: Desk { queue, adapter, receiving, handshakes, calls, news, fault: None, retransmissions: 0 },
+            desk: Desk {
+                queue,
+                adapter,
+                receiving,
+                probe_target,
+                handshakes,
+                calls,
+                news,
+                fault: None,
+                retransmissions: 0,
+            },
             inbox,
         })
     }
@@ -170,7 +185,9 @@ impl<D: Driver> Desk<D> {
             Stage::Failed => REFUSED,
         };
         let queue = handshake.pair.as_ref().map_or(0, |pair| pair.number()).into();
-        let offer = Offer { to: token.into(), from: self.adapter.address, queue, flags };
+        let target = self.probe_target.segment();
+        let (probe_address, probe_key) = (target.address.into(), target.key.into());
+        let offer = Offer { to: token.into(), from: self.adapter.address, queue, probe_address, probe_key, flags };
         let fill = copy_of(offer.as_bytes());
         let posted = self.queue.send_inline(Some(&handshake.path), size_of::<Offer>(), Signal::Seldom, fill);
         self.fault = self.fault.or(posted.err());
@@ -214,7 +231,8 @@ impl<D: Driver> Desk<D> {
                 .start_connection(pair, &handshake.address, offer.queue.get())
                 .during("connect a queue pair")?;
             handshake.stage = Stage::Joined;
-            self.news.push((handshake.address, News::Receiving(queue)));
+            let target = Segment { address: offer.probe_address.get(), len: 0, key: offer.probe_key.get() };
+            self.news.push((handshake.address, News::Receiving(queue, target)));
         }
         if handshake.stage == Stage::Joined && offer.flags & JOINED != 0 {
             handshake.stage = Stage::Ready;

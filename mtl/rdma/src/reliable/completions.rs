@@ -55,6 +55,9 @@ impl<W: Wiring> Station<W> {
             return None;
         };
         self.last_sender = (header.sender, peer);
+        if !link.heard {
+            (link.heard, self.heard) = (true, self.heard + 1);
+        }
         link.silence = Silence::default();
         link.credits = link.credits.saturating_add(header.control as u16);
         match header.kind().filter(|_| link.credits <= WINDOW) {

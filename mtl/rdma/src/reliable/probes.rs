@@ -51,8 +51,9 @@ impl<W: Wiring> Station<W> {
             self.send_control(wiring, lane, PacketKind::Grant, &[]);
         } else {
             let lane = self.lane_for(wiring, peer)?;
+            let target = W::probe_target(&self.links.get(peer).ok_or(SendError::PeerFailed)?.target);
             let Lane { queue, turn, .. } = &mut self.lanes[lane];
-            let posted = queue.probe(W::path(turn));
+            let posted = queue.probe(W::path(turn), target);
             self.account(wiring, lane, posted);
         }
         Ok(())

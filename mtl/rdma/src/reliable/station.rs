@@ -27,8 +27,8 @@ pub const PIECE: usize = 8 << 10;
 pub const FRAME_LIMIT: usize = PIECE + 64;
 /// A frame with our header, in whole cache lines.
 const SLOT_LEN: usize = FRAME_LIMIT + 64;
-/// 4 MiB. With the rest, that fits the 8 MiB of locked memory that Linux allows by default.
-const RECEIVE_SLOTS: u32 = 512;
+/// 16 MiB, of which a quarter is registered at first.
+const RECEIVE_SLOTS: u32 = 2048;
 /// Frames that a peer may send before we return credits. Four peers can flood us before any meets an empty queue.
 pub const WINDOW: u16 = 128;
 /// The most places that one post takes, with the confirmation that may go before it.
@@ -67,6 +67,8 @@ pub struct Link<T> {
     pub greeted: bool,
     /// It is in [`Station::probes`].
     pub probing: bool,
+    /// A packet has come from it.
+    pub heard: bool,
     pub silence: Silence,
     /// The longest read that both cards take, which is zero if either takes none.
     pub read_limit: u32,
@@ -144,7 +146,7 @@ impl Receiving {
     ) -> Result<(Self, D::SharedInbox), Error> {
         // Providers add one to each size, and round up to a power of two.
         let entries = (entries - 1).min(adapter.limits.completions);
-        let slots = (RECEIVE_SLOTS - 1).min(adapter.limits.shared_receives).min(entries / 4);
+        let slots = (RECEIVE_SLOTS - 1).min(adapter.limits.shared_receives).min((1 << (entries + 1).ilog2()) / 2 - 1);
         let completions = create(&adapter.context, entries).during("create a completion queue")?;
         let shared = SharedReceiveQueue::new(&adapter.context, slots).during("create a shared receive queue")?;
         let inbox = D::shared_inbox(&completions, &shared, slots as usize, SLOT_LEN)?;
@@ -185,6 +187,8 @@ pub struct Station<W: Wiring> {
     /// Peers that are due a probe.
     pub(super) probes: VecDeque<PeerId>,
     pub(super) unreported: Vec<(PeerId, String)>,
+    /// Peers that a packet has come from.
+    pub(super) heard: usize,
     /// The device has died.
     pub(super) dead: bool,
     pub(super) credit_stalls: u64,
@@ -210,6 +214,7 @@ impl<W: Wiring> Station<W> {
             served: Vec::new(),
             probes: VecDeque::new(),
             unreported: Vec::new(),
+            heard: 0,
             dead: false,
             credit_stalls: 0,
             dropped_packets: 0,
@@ -235,6 +240,7 @@ impl<W: Wiring> Station<W> {
                 failed: false,
                 greeted: !W::NAMES_SENDER,
                 probing: false,
+                heard: false,
                 silence: Silence::default(),
                 read_limit: if local.reads.min(address.reads) == 0 { 0 } else { longest },
                 token,

@@ -1,4 +1,4 @@
-//! Packets that no rustmx peer sends, which a transport posts to itself on the software card.
+//! Requests and faults that no rustmx peer brings about, which a transport stages for itself on the software card.
 
 #[path = "../../tests/card/launch.rs"]
 #[allow(unsafe_code, dead_code)]
@@ -17,6 +17,7 @@ const PEER: PeerId = PeerId(0);
 struct Heard {
     frames: Vec<Vec<u8>>,
     failures: Vec<String>,
+    reads: Vec<Result<(), ReadFailed>>,
 }
 
 impl Sink for Heard {
@@ -29,8 +30,8 @@ impl Sink for Heard {
         Appetite::More
     }
 
-    fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
-        unreachable!("nothing is read");
+    fn read_finished(&mut self, _: ReadToken, result: Result<(), ReadFailed>) {
+        self.reads.push(result);
     }
 
     fn peer_failed(&mut self, _: PeerId, cause: String) {
@@ -51,15 +52,21 @@ fn until<W: Wiring>(end: &mut Reliable<W>, heard: &mut Heard, mut done: impl FnM
     }
 }
 
-/// Sends what `forge` makes of our token between two sound frames. Returns what was heard, and the packets dropped.
-fn deliver<W: Wiring>(kind: Kind, open: Open<W>, forge: impl Fn(u64) -> Vec<u8>) -> (Heard, u64) {
+/// A transport that has sent itself one frame.
+fn connected<W: Wiring>(kind: Kind, open: Open<W>) -> (Box<Reliable<W>>, Heard) {
     let settings = Settings::default();
     let mut end = open(Adapter::open(kind, &ports(&settings).unwrap()[0], NAME, &settings).unwrap()).unwrap();
-    let (mut heard, packet) = (Heard::default(), forge(end.local().token.get()));
+    let mut heard = Heard::default();
     end.connect(PEER, NAME, &end.address()).unwrap();
     until(&mut end, &mut heard, |end, _| end.send_with(PEER, 6, copy_of(b"before")).is_ok());
     until(&mut end, &mut heard, |_, heard| !heard.frames.is_empty());
+    (end, heard)
+}
 
+/// Sends what `forge` makes of our token between two sound frames. Returns what was heard, and the packets dropped.
+fn deliver<W: Wiring>(kind: Kind, open: Open<W>, forge: impl Fn(u64) -> Vec<u8>) -> (Heard, u64) {
+    let (mut end, mut heard) = connected(kind, open);
+    let packet = forge(end.local().token.get());
     let Reliable { wiring, station, .. } = &mut *end;
     let lane = station.lane_for(wiring, PEER).unwrap();
     let station::Lane { queue, turn, .. } = &mut station.lanes[lane];
@@ -79,12 +86,12 @@ fn packet<W: Wiring>(control: u32, sender: u64, body: &[u8]) -> Vec<u8> {
 
 fn check<W: Wiring>(kind: Kind, open: Open<W>) {
     let fails = |forge: &dyn Fn(u64) -> Vec<u8>| {
-        let (Heard { frames, failures }, _) = deliver(kind, open, forge);
+        let (Heard { frames, failures, .. }, _) = deliver(kind, open, forge);
         assert_eq!(frames, [b"before"], "{kind:?}: {:?}", forge(0));
         assert!(matches!(&failures[..], [cause] if cause.ends_with("it sent a malformed packet")), "{failures:?}");
     };
     let is_dropped = |forge: &dyn Fn(u64) -> Vec<u8>| {
-        let (Heard { frames, failures }, dropped) = deliver(kind, open, forge);
+        let (Heard { frames, failures, .. }, dropped) = deliver(kind, open, forge);
         assert_eq!((frames, failures, dropped), (vec![b"before".to_vec(), b"after".to_vec()], vec![], 1));
     };
     let control = |kind, credits| Header::new(kind, credits, 0).control;
@@ -111,4 +118,38 @@ fn a_malformed_header_fails_its_sender_or_is_dropped() {
         check(Kind::RcVerbs, Rc::<Verbs>::open);
         check(Kind::DcMlx5, Dc::open);
     });
+}
+
+#[test]
+fn the_key_of_a_probe_is_one_that_the_peer_honours() {
+    launch::run(concat!(module_path!(), "::the_key_of_a_probe_is_one_that_the_peer_honours"), &[launch::IB], || {
+        let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
+        let target = Rc::<Verbs>::probe_target(&end.station.links.get(PEER).unwrap().target);
+        let key = [&target.address.to_le_bytes()[..], &1_u64.to_le_bytes(), &target.key.to_le_bytes()].concat();
+        let byte = Box::leak(Box::new(1_u8));
+        let into = Region { address: (&raw mut *byte).expose_provenance(), len: 1 };
+        #[allow(unsafe_code)]
+        // SAFETY: the byte is never freed or used.
+        unsafe { end.read(PEER, &key, 0, into, ReadToken(0)) }.unwrap();
+        until(&mut end, &mut heard, |_, heard| !heard.reads.is_empty());
+        assert_eq!(heard.reads, [Ok(())]);
+    });
+}
+
+#[test]
+fn a_broken_completion_queue_fails_every_peer_now_and_later() {
+    launch::run(
+        concat!(module_path!(), "::a_broken_completion_queue_fails_every_peer_now_and_later"),
+        &[launch::IB],
+        || {
+            use crate::driver::{Fault, Handler};
+            let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
+            let Reliable { wiring, station, .. } = &mut *end;
+            Completions { wiring, station, sink: &mut heard, appetite: Appetite::More }
+                .receive_failed(0, Fault::Device);
+            until(&mut end, &mut heard, |_, heard| !heard.failures.is_empty());
+            let later = end.connect(PeerId(1), NAME, &end.address()).unwrap_err().0;
+            assert!([&heard.failures[0], &later].iter().all(|cause| cause.contains("fatal error")), "{later}");
+        },
+    );
 }

@@ -29,5 +29,6 @@ mod model {
     mod faults;
     mod locked;
     mod ports;
+    mod silence;
     mod slow_peers;
 }

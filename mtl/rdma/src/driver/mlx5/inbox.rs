@@ -3,7 +3,7 @@
 use super::cursor::{Cursor, LOW_24, Place};
 use super::ring::Ring;
 use super::{barrier, unexpected_layout};
-use crate::buffers::Buffers;
+use crate::driver::slots::Slots;
 use crate::driver::{Fault, Handler, Inbox, REFILL_BATCH, Watch};
 use crate::{During, Error};
 use rustmx_verbs_sys::CompletionQueue;
@@ -31,7 +31,7 @@ pub struct Mlx5Inbox<R> {
     queue: Arc<CompletionQueue>,
     // Dropped before the buffers that it points at.
     ring: R,
-    buffers: Buffers,
+    buffers: Slots,
 }
 
 // SAFETY: the pointers lead into the queue, which this value keeps alive and nobody else polls.
@@ -39,7 +39,7 @@ unsafe impl<R: Send> Send for Mlx5Inbox<R> {}
 
 impl<R: Ring> Mlx5Inbox<R> {
     /// Nothing may have completed on `queue` yet.
-    pub fn new(queue: &Arc<CompletionQueue>, ring: R, buffers: Buffers) -> Result<Self, Error> {
+    pub fn new(queue: &Arc<CompletionQueue>, ring: R, buffers: Slots) -> Result<Self, Error> {
         let view = queue.mlx5_view().during("map a completion queue")?;
         let (stride, count) = (view.cqe_size as usize, view.cqe_cnt as usize);
         if !matches!(stride, 64 | 128) || count % REFILL_BATCH != 0 {
@@ -169,6 +169,14 @@ impl<R: Ring> Inbox for Mlx5Inbox<R> {
         debug_assert!(self.peek().is_some());
         self.recycle();
         self.advance();
+    }
+
+    fn widen(&mut self) -> Result<(), Error> {
+        for slot in self.buffers.fill(self.queue.context())? {
+            self.ring.add(slot, self.buffers.segment(slot));
+        }
+        self.ring.publish();
+        Ok(())
     }
 
     fn watch(&self) -> NextEntry {

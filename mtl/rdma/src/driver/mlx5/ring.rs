@@ -2,7 +2,8 @@
 
 use super::send::pointer_to;
 use super::{barrier, unexpected_layout};
-use crate::buffers::Buffers;
+use crate::driver::Segment;
+use crate::driver::slots::{FIRST_SHARED_SLOTS, Slots};
 use crate::{During, Error};
 use rustmx_verbs_sys::abi::{MLX5_RCV_DBR, mlx5_wqe_data_seg, mlx5_wqe_srq_next_seg};
 use rustmx_verbs_sys::{Context, QueuePair, SharedReceiveQueue};
@@ -14,6 +15,11 @@ pub trait Ring: Send {
 
     /// Frees that slot.
     fn recycle(&mut self, counter: u16);
+
+    /// Frees a slot that has never been posted.
+    fn add(&mut self, _slot: usize, _buffer: Segment) {
+        unreachable!("this ring starts full");
+    }
 
     /// Tells the card of the slots that were freed.
     fn publish(&self);
@@ -54,19 +60,20 @@ pub struct Linked {
 unsafe impl Send for Linked {}
 
 impl Linked {
-    pub fn fill(queue: &Arc<SharedReceiveQueue>, context: &Arc<Context>, len: usize) -> Result<(Self, Buffers), Error> {
+    pub fn fill(queue: &Arc<SharedReceiveQueue>, context: &Arc<Context>, len: usize) -> Result<(Self, Slots), Error> {
         let view = queue.mlx5_view().during("map a shared receive queue")?;
-        let tail = view.tail as usize;
-        if view.stride as usize != size_of::<LinkedSlot>() || view.head != 0 || !(tail + 1).is_power_of_two() {
+        let mask = view.tail as usize;
+        if view.stride as usize != size_of::<LinkedSlot>() || view.head != 0 || !(mask + 1).is_power_of_two() {
             return Err(unexpected_layout("a shared receive queue"));
         }
-        let buffers = Buffers::new(context, tail + 1, len)?;
+        let buffers = Slots::new(context, FIRST_SHARED_SLOTS, mask + 1, len)?;
+        let tail = buffers.first_count() - 1;
         let slots = view.buf.cast::<LinkedSlot>();
         for slot in 0..=tail {
             // SAFETY: libmlx5 has linked the slots from head to tail, and none is posted yet.
-            unsafe { (*slots.add(slot)).buffer = pointer_to(buffers.segment(slot, len)) };
+            unsafe { (*slots.add(slot)).buffer = pointer_to(buffers.segment(slot)) };
         }
-        let (mask, posted) = (tail, tail as u16);
+        let posted = tail as u16;
         let ring =
             Self { slots, mask, tail: slots.wrapping_add(tail), posted, record: view.dbrec, _queue: queue.clone() };
         ring.publish();
@@ -86,6 +93,12 @@ impl Ring for Linked {
         unsafe { (*self.tail).link.next_wqe_index = counter.to_be() };
         self.tail = self.slots.wrapping_add(self.slot(counter));
         self.posted = self.posted.wrapping_add(1);
+    }
+
+    fn add(&mut self, slot: usize, buffer: Segment) {
+        // SAFETY: it is a slot of the queue, and the card does not own it.
+        unsafe { (*self.slots.add(slot & self.mask)).buffer = pointer_to(buffer) };
+        self.recycle(slot as u16);
     }
 
     #[inline]
@@ -108,16 +121,16 @@ pub struct Cyclic {
 unsafe impl Send for Cyclic {}
 
 impl Cyclic {
-    pub fn fill(pair: &Arc<QueuePair>, len: usize) -> Result<(Self, Buffers), Error> {
+    pub fn fill(pair: &Arc<QueuePair>, len: usize) -> Result<(Self, Slots), Error> {
         let view = pair.mlx5_view().during("map a receive queue")?;
         let count = view.rq_wqe_cnt as usize;
         if view.rq_stride as usize != size_of::<mlx5_wqe_data_seg>() || !count.is_power_of_two() {
             return Err(unexpected_layout("a receive queue"));
         }
-        let buffers = Buffers::new(pair.context(), count, len)?;
+        let buffers = Slots::new(pair.context(), count, count, len)?;
         for slot in 0..count {
             // SAFETY: the ring has `count` slots, and none is posted yet.
-            unsafe { view.rq_buf.cast::<mlx5_wqe_data_seg>().add(slot).write(pointer_to(buffers.segment(slot, len))) };
+            unsafe { view.rq_buf.cast::<mlx5_wqe_data_seg>().add(slot).write(pointer_to(buffers.segment(slot))) };
         }
         let record = view.dbrec.wrapping_add(MLX5_RCV_DBR);
         let ring = Self { mask: count - 1, posted: count as u16, record, _pair: pair.clone() };

@@ -123,6 +123,10 @@ pub fn pointer_to(segment: Segment) -> mlx5_wqe_data_seg {
     mlx5_wqe_data_seg { byte_count: segment.len.to_be(), lkey: segment.key.to_be(), addr: segment.address.to_be() }
 }
 
+fn remote(segment: Segment) -> mlx5_wqe_raddr_seg {
+    mlx5_wqe_raddr_seg { raddr: segment.address.to_be(), rkey: segment.key.to_be(), reserved: 0 }
+}
+
 impl SendQueue for Mlx5Queue {
     type Path = mlx5_wqe_av;
 
@@ -236,15 +240,15 @@ impl SendQueue for Mlx5Queue {
 
     unsafe fn read(&mut self, to: Option<&mlx5_wqe_av>, from: Segment, into: Segment) -> Result<(), Fault> {
         let offset = self.write_path(to);
-        self.write(offset, mlx5_wqe_raddr_seg { raddr: from.address.to_be(), rkey: from.key.to_be(), reserved: 0 });
+        self.write(offset, remote(from));
         self.write(offset + UNIT, pointer_to(into));
         self.post(MLX5_OPCODE_RDMA_READ, offset + 2 * UNIT, Signal::Always);
         Ok(())
     }
 
-    fn probe(&mut self, to: Option<&mlx5_wqe_av>) -> Result<(), Fault> {
+    fn probe(&mut self, to: Option<&mlx5_wqe_av>, from: Segment) -> Result<(), Fault> {
         let offset = self.write_path(to);
-        self.write(offset, mlx5_wqe_raddr_seg::default());
+        self.write(offset, remote(from));
         self.post(MLX5_OPCODE_RDMA_READ, offset + UNIT, Signal::Always);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Polls with `ibv_poll_cq`, and posts receives again in lists.
 
-use crate::buffers::Buffers;
+use crate::driver::slots::{FIRST_SHARED_SLOTS, Slots};
 use crate::driver::{Fault, Handler, Inbox, Position, REFILL_BATCH, Watch};
 use crate::{During, Error};
 use rustmx_verbs_sys::abi::*;
@@ -25,7 +25,7 @@ pub struct VerbsInbox {
     broken: bool,
     // Dropped before the buffers that it points at.
     receives: Receives,
-    buffers: Buffers,
+    buffers: Slots,
 }
 
 impl VerbsInbox {
@@ -35,8 +35,9 @@ impl VerbsInbox {
         slots: usize,
         len: usize,
     ) -> Result<Self, Error> {
-        let buffers = Buffers::new(completions.context(), slots, len)?;
-        let (completions, freed) = (completions.clone(), (0..slots).collect());
+        let first = if matches!(receives, Receives::Shared(_)) { FIRST_SHARED_SLOTS - 1 } else { slots };
+        let buffers = Slots::new(completions.context(), first, slots, len)?;
+        let (completions, freed) = (completions.clone(), (0..buffers.first_count()).collect());
         let mut inbox =
             Self { completions, polled: Default::default(), unseen: 0..0, freed, broken: false, receives, buffers };
         inbox.refill().during("post receives")?;
@@ -49,7 +50,7 @@ impl VerbsInbox {
             let mut requests = [ibv_recv_wr::default(); REFILL_BATCH];
             let mut list = std::ptr::null_mut();
             for ((request, piece), &slot) in requests.iter_mut().zip(&mut pieces).zip(slots).rev() {
-                let buffer = self.buffers.segment(slot, self.buffers.slot_len());
+                let buffer = self.buffers.segment(slot);
                 *piece = ibv_sge { addr: buffer.address, length: buffer.len, lkey: buffer.key };
                 *request = ibv_recv_wr { wr_id: RECEIVE | slot as u64, next: list, sg_list: piece, num_sge: 1 };
                 list = request;
@@ -125,12 +126,17 @@ impl Inbox for VerbsInbox {
         if result != Err(Fault::Flushed) || matches!(self.receives, Receives::Shared(_)) {
             self.freed.push(slot);
         }
-        if self.freed.len() >= REFILL_BATCH.min(self.buffers.count() / 2)
+        if self.freed.len() >= REFILL_BATCH.min(self.buffers.first_count() / 2)
             && let Err(error) = self.refill()
         {
             handler.receive_failed(queue, Fault::Refused(error.raw_os_error().unwrap_or(0)));
         }
         true
+    }
+
+    fn widen(&mut self) -> Result<(), Error> {
+        self.freed.extend(self.buffers.fill(self.completions.context())?);
+        self.refill().during("post receives")
     }
 
     fn watch(&self) -> Blind {

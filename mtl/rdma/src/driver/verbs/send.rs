@@ -108,10 +108,9 @@ impl SendQueue for VerbsQueue {
         unsafe { self.post(request, to, into, Signal::Always) }
     }
 
-    fn probe(&mut self, to: Option<&VerbsPath>) -> Result<(), Fault> {
-        let nothing = Segment { address: 0, len: 0, key: 0 };
-        // SAFETY: it names no memory.
-        unsafe { self.read(to, nothing, nothing) }
+    fn probe(&mut self, to: Option<&VerbsPath>, from: Segment) -> Result<(), Fault> {
+        // SAFETY: it names no memory of ours.
+        unsafe { self.read(to, from, Segment::default()) }
     }
 
     #[inline]

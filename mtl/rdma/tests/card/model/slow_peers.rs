@@ -119,4 +119,24 @@ card_tests! {
             control("resume");
         }
     }
+
+    #[on("--device ib --lag-rate 0")]
+    fn a_rank_that_many_send_to_gets_more_receive_buffers() {
+        for kind in kinds_with_reads() {
+            let mut job = Job::new(kind, 35);
+            (1..35).for_each(|from| job.send(from, 0, 300));
+            job.settle();
+            (0..1000).for_each(|_| _ = job.poll());
+            let before = card_counter("rnr_naks");
+            // Enough to use every buffer twice.
+            for _ in 0..4 {
+                job.ranks[0].computing = true;
+                (1..35).for_each(|from| (0..32).for_each(|_| job.send(from, 0, 300)));
+                job.until(|job| job.ranks[1..].iter_mut().all(|rank| rank.rdma().flush()));
+                job.ranks[0].computing = false;
+                job.settle();
+            }
+            assert_eq!(card_counter("rnr_naks"), before);
+        }
+    }
 }
