@@ -92,6 +92,8 @@ static long hooked_syscall(long number, long a, long b, long c, long d, long e, 
         break;
     case SYS_madvise:
         if (!keeps_pages((int)c)) release(a, b);
+        /* That takes the pages from every mapping of the file. */
+        if ((int)c == MADV_REMOVE) release(0, SIZE_MAX);
         break;
     case SYS_brk: {
         long end = kernel(SYS_brk, 0, 0, 0, 0, 0, 0);

@@ -35,11 +35,17 @@ pub use settings::Settings;
 #[error("{0}")]
 pub struct Error(String);
 
+const RAISE_THE_LIMIT: &str = "; the limit on locked memory may be too low: raise `ulimit -l`";
+
 impl Error {
+    fn is_for_want_of_locked_memory(&self) -> bool {
+        self.0.ends_with(RAISE_THE_LIMIT)
+    }
+
     /// A verb failed while we tried to do `action`.
     fn from_verb(action: &str, error: &std::io::Error) -> Self {
         let remedy = match error.raw_os_error() {
-            Some(libc::ENOMEM | libc::EPERM) => "; the limit on locked memory may be too low: raise `ulimit -l`",
+            Some(libc::ENOMEM | libc::EPERM) => RAISE_THE_LIMIT,
             Some(libc::EACCES) => "; this user needs to read and write the files in /dev/infiniband",
             _ => "",
         };

@@ -2,7 +2,7 @@
 
 use crate::adapter::Adapter;
 use crate::{Error, Service};
-use rustmx_memory::{Cache, Device, Keys, Lease, Purpose, Registration, page_size};
+use rustmx_memory::{Cache, Device, Keys, Lease, Purpose, Registration, page_size, transfers_hold_memory};
 use rustmx_transport::Region;
 use rustmx_verbs_sys::abi::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ};
 use rustmx_verbs_sys::{Context, MemoryRegion};
@@ -78,4 +78,18 @@ pub fn lease(
         });
     };
     cache.acquire(region.address, region.len, purpose, reserve).inspect_err(report).ok()
+}
+
+/// Gives `None` if `create` lacks locked memory that transfers hold, so that it is worth trying again later.
+pub fn unless_starved<T>(adapter: &Adapter, create: impl FnOnce() -> Result<T, Error>) -> Result<Option<T>, Error> {
+    static SAID: Once = Once::new();
+    // Another thread may end the last transfer, or start the first, meanwhile.
+    let held = transfers_hold_memory();
+    match create() {
+        Err(error) if error.is_for_want_of_locked_memory() && (held || transfers_hold_memory()) => {
+            SAID.call_once(|| tracing::warn!("{}. Connections wait for long messages to end", error.on(&adapter.name)));
+            Ok(None)
+        }
+        made => made.map(Some),
+    }
 }

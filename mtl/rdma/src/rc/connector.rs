@@ -8,6 +8,7 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, Segment, SendQueue, Signal, copy_of};
 use crate::patience::Verdict;
+use crate::registration::unless_starved;
 use crate::reliable::Receiving;
 use crate::ticker::LONGEST_WAIT;
 use crate::{During, Error, datagram};
@@ -67,6 +68,13 @@ struct Handshake<D: Driver> {
     stage: Stage,
     /// Ticks of calling since the peer was last heard.
     silence: u32,
+}
+
+impl<D: Driver> Handshake<D> {
+    /// Our queue pair is yet to be made. Each repeat of either end's call tries again.
+    fn awaits_memory(&self) -> bool {
+        self.stage == Stage::Offered && self.pair.is_none()
+    }
 }
 
 /// An offer that is repeated until the connection is ready.
@@ -156,14 +164,16 @@ impl<D: Driver> Desk<D> {
     /// Makes our queue pair for this peer, unless there is one.
     fn begin(&mut self, address: &Address) -> Stage {
         let token = address.token.get();
-        if let Some(handshake) = self.handshakes.get(&token) {
+        let known = self.handshakes.get(&token);
+        if let Some(handshake) = known.filter(|handshake| !handshake.awaits_memory()) {
             return handshake.stage;
         }
+        let silence = known.map_or(0, |handshake| handshake.silence);
         let made = datagram::path::<D>(&self.adapter, address).and_then(|path| {
-            let pair = D::queue_pair(IBV_QPT_RC, self.receiving.spec());
+            let pair = unless_starved(&self.adapter, || D::queue_pair(IBV_QPT_RC, self.receiving.spec()));
             let stage = if pair.is_ok() { Stage::Offered } else { Stage::Failed };
-            self.handshakes
-                .insert(token, Handshake { address: *address, path, pair: pair.clone().ok(), stage, silence: 0 });
+            let handshake = Handshake { address: *address, path, pair: pair.clone().ok().flatten(), stage, silence };
+            self.handshakes.insert(token, handshake);
             pair
         });
         made.map_or_else(
@@ -179,6 +189,7 @@ impl<D: Driver> Desk<D> {
     fn offer(&mut self, token: u64) {
         let Some(handshake) = self.handshakes.get(&token).filter(|_| self.queue.has_room()) else { return };
         let flags = match handshake.stage {
+            Stage::Offered if handshake.awaits_memory() => return,
             Stage::Offered => ASKING,
             Stage::Joined => JOINED | ASKING,
             Stage::Ready => JOINED,
@@ -214,6 +225,8 @@ impl<D: Driver> Desk<D> {
         if call.waited >= call.wait {
             (call.wait, call.waited) = ((call.wait * 2).min(LONGEST_WAIT), 0);
             self.retransmissions += 1;
+            let address = handshake.address;
+            self.begin(&address);
             self.offer(call.token);
         }
         true

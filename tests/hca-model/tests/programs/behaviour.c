@@ -369,7 +369,8 @@ CASE(third_registration_fails)
 CASE(queues_and_regions_share_the_limit)
 {
     open_ends();
-    struct ibv_qp_init_attr pair = {.send_cq = a.cq, .recv_cq = a.cq, .cap.max_send_wr = 64, .qp_type = IBV_QPT_RC};
+    struct ibv_cq *cq = ibv_create_cq(a.context, 1, NULL, NULL, 0);
+    struct ibv_qp_init_attr pair = {.send_cq = cq, .recv_cq = cq, .cap.max_send_wr = 64, .qp_type = IBV_QPT_RC};
     struct ibv_srq_init_attr shared = {.attr = {.max_wr = 64, .max_sge = 1}};
     struct ibv_mr *last = NULL;
     for (struct ibv_mr *region; (region = ibv_reg_mr(a.pd, a.buffer, 1, 0));)

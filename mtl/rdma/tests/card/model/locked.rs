@@ -4,7 +4,7 @@ use crate::job::{Job, kinds_with_reads};
 use crate::launch::{IB, card_counter};
 use crate::memory::{Mapping, holds_in_child};
 use rustmx_rdma::{Kind, expect_peers, trust_memory_hooks};
-use rustmx_transport::{Exposure, PeerId, ReadFailed, Transport};
+use rustmx_transport::{Exposure, PeerId, ReadFailed, SendError, Transport};
 
 const LEN: usize = 256 << 10;
 const PAGE: usize = 4096;
@@ -46,6 +46,19 @@ card_tests! {
         // Both ends of each connection are in this process.
         (1..4).for_each(|peer| job.send(0, peer, 100));
         job.settle();
+    }
+
+    #[on("--device ib --memlock 32m")]
+    fn a_connection_that_finds_no_room_waits_for_transfers_to_end() {
+        let memory = Mapping::new(32 << 20, 1);
+        let mut job = Job::new(Kind::RcMlx5, 2);
+        let mut exposures = use_up_the_limit(&mut job, &memory);
+        job.until(|job| {
+            assert_eq!(job.try_send(0, 1, 100), Err(SendError::Full));
+            job.ranks[0].counter("retransmissions") > 1
+        });
+        job.ranks[0].rdma().withdraw(PeerId(1), exposures.swap_remove(0));
+        job.exchange(3, |_| 100);
     }
 
     #[on(IB)]
