@@ -181,9 +181,10 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool
 #endif
     shim_threaded = progress_threads || mpi_threads;
     RustmxTrouble trouble;
+    char *node = shim_node();
     RustmxJob job = {
         .name = shim_name(*OMPI_PROC_MY_NAME),
-        .node = ompi_process_info.nodename,
+        .node = node ? node : ompi_process_info.nodename,
         .folder = ompi_process_info.job_session_dir,
         .size = ompi_process_info.num_procs,
         .local_rank = ompi_process_info.my_local_rank,
@@ -191,9 +192,11 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool
         .crowded = (long)ompi_process_info.num_local_peers >= sysconf(_SC_NPROCESSORS_ONLN),
         .threaded = shim_threaded,
         .watch_memory = shim_watch_memory,
+        .readers_admitted = shim_readers_admitted,
         .settings = (const char *const *)shim_settings,
     };
     bool started = rustmx_start(&job, &host, shim_publish, &trouble);
+    free(node);
     shim_each_parameter(rustmx_check_name);
     if (!started) give_up(trouble.text);
     shim_publish_warnings();

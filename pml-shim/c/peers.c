@@ -78,6 +78,15 @@ void shim_release_warnings(void)
     free(said);
 }
 
+/* The launcher's name for this node, since a rank in a container may have a host name of its own. The caller frees it. */
+char *shim_node(void)
+{
+    char *found = NULL;
+    int result;
+    OPAL_MODEX_RECV_VALUE_OPTIONAL(result, OPAL_PMIX_HOSTNAME, OMPI_PROC_MY_NAME, &found, OPAL_STRING);
+    return result == OPAL_SUCCESS ? found : NULL;
+}
+
 void shim_describe(uint64_t name, char *out, size_t room)
 {
     opal_process_name_t process = process_name(name);

@@ -80,6 +80,7 @@ typedef struct RustmxJob {
   bool crowded;
   bool threaded;
   bool (*watch_memory)(void);
+  bool (*readers_admitted)(void);
   const char *const *settings;
 } RustmxJob;
 

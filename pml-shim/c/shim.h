@@ -88,6 +88,7 @@ uint64_t shim_name(opal_process_name_t name);
 uint32_t shim_meet(ompi_communicator_t *comm, int rank);
 bool shim_publish(const uint8_t *address, size_t len);
 size_t shim_address(uint64_t name, uint8_t *out, size_t room);
+char *shim_node(void);
 void shim_describe(uint64_t name, char *out, size_t room);
 void shim_publish_warnings(void);
 void shim_release_warnings(void);
@@ -95,6 +96,9 @@ bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 
 /* memory.c */
 bool shim_watch_memory(void);
+
+/* ptracer.c */
+bool shim_readers_admitted(void);
 
 /* shortcut.c */
 int shim_open_shortcut(void);

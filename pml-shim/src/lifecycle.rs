@@ -37,6 +37,7 @@ pub struct Job {
     pub crowded: bool,
     pub threaded: bool,
     pub watch_memory: extern "C" fn() -> bool,
+    pub readers_admitted: extern "C" fn() -> bool,
     /// The text of each setting, in `rustmx_setting`'s order. Null is the default.
     pub settings: *const *const c_char,
 }
@@ -169,6 +170,7 @@ pub unsafe extern "C" fn rustmx_start(
         spans_nodes: job.spans_nodes,
         crowded: job.crowded,
         watch_memory: Some(job.watch_memory),
+        readers_admitted: Some(job.readers_admitted),
     };
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };
     let address = router.address();

@@ -58,7 +58,7 @@ test_wrong_settings() {
 test_too_little_shared_memory() {
     use_component
     attempt isolated sh -c 'echo 4096 >/proc/sys/kernel/shmmax && exec "$@"' sh \
-        mpirun --oversubscribe -np 2 "${named[@]}" "$(program ring)"
+        mpirun --oversubscribe -np 2 --mca btl self "${named[@]}" prlimit --fsize=1000000 "$(program ring)"
     failed
     quoted "cannot create ... of System V shared memory"
 }

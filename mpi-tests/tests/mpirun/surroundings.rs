@@ -1,16 +1,22 @@
 //! Containers, limits, and jobs that end abruptly.
 
-use rustmx_mpi_tests::settings;
+use rustmx_mpi_tests::{Launcher, settings};
 
 use crate::{JobTest, Verdict, job_test, launcher, selection::refused};
 
 pub const TESTS: &[JobTest] = &[
     job_test!(denied_single_copy_is_silent, only_shm),
     job_test!(each_rank_in_its_own_user_and_pid_namespace, only_shm),
+    job_test!(each_rank_in_its_own_ipc_namespace, only_shm),
+    job_test!(some_ranks_in_their_own_ipc_namespace, only_shm),
+    job_test!(a_death_is_seen_across_ipc_namespaces, only_shm),
+    job_test!(each_rank_with_its_own_host_name, only_shm),
+    job_test!(open_mpis_grant_of_single_copy_is_left_alone, only_shm),
     job_test!(a_small_dev_shm_is_enough, only_shm),
     job_test!(a_low_memlock_limit_is_enough, only_shm),
     job_test!(sigkill_leaves_nothing_behind, only_shm),
-    job_test!(too_little_system_v_memory_stops_the_start, only_shm),
+    job_test!(too_little_system_v_memory_is_no_obstacle, only_shm),
+    job_test!(no_shared_memory_of_either_kind_stops_the_start, only_shm),
     job_test!(a_flood_waits_warns_once_and_gives_memory_back, own_fabric),
     job_test!(short_jobs_finalize_cleanly),
 ];
@@ -35,6 +41,46 @@ fn each_rank_in_its_own_user_and_pid_namespace() -> Verdict {
     contained.around_ranks(&["setarch", "--addr-no-randomize"]).pass(TRAFFIC).map(drop)
 }
 
+const OWN_IPC: &[&str] = &["unshare", "--ipc"];
+const CROWD: &[&str] = &["crowd::all_to_all", "crowd::many_to_one_keeps_each_senders_order"];
+
+fn each_rank_in_its_own_ipc_namespace() -> Verdict {
+    let job = launcher().around_ranks(OWN_IPC);
+    job.pass(&[TRAFFIC[0], "progress::a_large_receive_finishes_while_its_sender_sleeps"])?;
+    job.pass(&["progress::isend_returns_while_the_receiver_sleeps"])?;
+    job.pass(&["communicators::spawned_ranks_are_reached"])?;
+    job.around_ranks(&["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]).pass(TRAFFIC).map(drop)
+}
+
+/// The others then receive through both of their mailboxes.
+fn some_ranks_in_their_own_ipc_namespace() -> Verdict {
+    let odd_ones = r#"[ $((OMPI_COMM_WORLD_RANK % 2)) = 0 ] || set -- unshare --ipc "$@"; exec "$@""#;
+    launcher().ranks(12).around_ranks(&["sh", "-c", odd_ones, "sh"]).pass(CROWD).map(drop)
+}
+
+fn a_death_is_seen_across_ipc_namespaces() -> Verdict {
+    let job = launcher().ranks(4).around_ranks(OWN_IPC);
+    job.loses_a_peer("cluster::a_peer_dies", &["has ended", "shm"], 5).map(drop)
+}
+
+fn each_rank_with_its_own_host_name() -> Verdict {
+    let renamed =
+        ["unshare", "--uts", "--ipc", "sh", "-c", r#"hostname "box$OMPI_COMM_WORLD_RANK" && exec "$@""#, "sh"];
+    launcher().around_ranks(&renamed).pass(TRAFFIC).map(drop)
+}
+
+/// Yama keeps one grant for a process, and Open MPI's is the wider.
+fn open_mpis_grant_of_single_copy_is_left_alone() -> Verdict {
+    let grants = |job: Launcher| {
+        let outcome = job.mca("mtl_rustmx_verbose", 1).pass(TRAFFIC)?;
+        Ok::<_, String>((outcome.lines_with(&["may read this process"]), outcome))
+    };
+    let (count, outcome) = grants(launcher().mca("btl_vader_single_copy_mechanism", "cma"))?;
+    outcome.require(count == 0, "no grant beside Open MPI's")?;
+    let (count, outcome) = grants(launcher().mca("btl", "self").mca("smsc", "^cma"))?;
+    outcome.require(count == 2, "a grant by each rank")
+}
+
 /// A command that gives the job a container's 64 MiB `/dev/shm`, and counts what it leaves there and in System V.
 const PRIVATE_DEV_SHM: &[&str] = &[
     "unshare",
@@ -54,7 +100,9 @@ const PRIVATE_DEV_SHM: &[&str] = &[
 
 fn a_small_dev_shm_is_enough() -> Verdict {
     let job = launcher().ranks(32).around_mpirun(PRIVATE_DEV_SHM);
-    job.pass(&["crowd::all_to_all_on_32_ranks"])?.require_says(&["left behind: 0."])
+    [job.clone(), job.around_ranks(OWN_IPC)]
+        .iter()
+        .try_for_each(|job| job.pass(&["crowd::all_to_all_on_32_ranks"])?.require_says(&["left behind: 0."]))
 }
 
 /// A user namespace takes away root's licence to ignore the limit.
@@ -65,15 +113,29 @@ fn a_low_memlock_limit_is_enough() -> Verdict {
 fn sigkill_leaves_nothing_behind() -> Verdict {
     // Open MPI's own shared-memory BTL would leave its files.
     let job = launcher().ranks(4).mca("btl", "self").around_mpirun(PRIVATE_DEV_SHM);
-    job.run(&["crowd::killed_mid_transfer"]).require_says(&["dying with", "left behind: 0."])
+    [job.clone(), job.around_ranks(OWN_IPC)]
+        .iter()
+        .try_for_each(|job| job.run(&["crowd::killed_mid_transfer"]).require_says(&["dying with", "left behind: 0."]))
 }
 
 /// These limits belong to the job's own IPC namespace.
-fn too_little_system_v_memory_stops_the_start() -> Verdict {
-    ["65536 >/proc/sys/kernel/shmmax", "16 >/proc/sys/kernel/shmall"].into_iter().try_for_each(|limit| {
-        let job = launcher().around_mpirun(&["sh", "-c", &format!(r#"echo {limit} && exec "$@""#), "sh"]);
-        refused(job, &["cannot start: ", "System V shared memory", "kernel.shmmax"])
-    })
+fn with_system_v_limit(name: &str, limit: u32) -> Launcher {
+    launcher().around_mpirun(&["sh", "-c", &format!(r#"echo {limit} >/proc/sys/kernel/{name} && exec "$@""#), "sh"])
+}
+
+/// Under the last limit, only one of the ranks gets its segments.
+fn too_little_system_v_memory_is_no_obstacle() -> Verdict {
+    [("shmmax", 65536), ("shmall", 16), ("shmmni", 3)]
+        .into_iter()
+        .try_for_each(|(name, limit)| with_system_v_limit(name, limit).pass(TRAFFIC).map(drop))
+}
+
+fn no_shared_memory_of_either_kind_stops_the_start() -> Verdict {
+    // Open MPI's own shared-memory BTL would die of the limit.
+    let no_memfd = |job: Launcher| job.mca("btl", "self").around_ranks(&["prlimit", "--fsize=1000000"]);
+    no_memfd(launcher()).pass(TRAFFIC)?;
+    let words = ["cannot start: ", "System V shared memory", "kernel.shmmax", "ulimit -f"];
+    refused(no_memfd(with_system_v_limit("shmmax", 65536)), &words)
 }
 
 fn a_flood_waits_warns_once_and_gives_memory_back() -> Verdict {

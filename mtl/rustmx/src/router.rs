@@ -23,6 +23,8 @@ pub struct Place {
     pub crowded: bool,
     /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says, whenever asked, whether that works.
     pub watch_memory: Option<extern "C" fn() -> bool>,
+    /// Says whether another library has let other processes read this one.
+    pub readers_admitted: Option<extern "C" fn() -> bool>,
 }
 
 impl Place {
@@ -36,6 +38,7 @@ impl Place {
             spans_nodes: false,
             crowded: false,
             watch_memory: None,
+            readers_admitted: None,
         }
     }
 }
@@ -70,6 +73,7 @@ impl Router {
         let shm = settings.allows(Shm::NAME).then(|| Shm::open(place.name, &place.node)).transpose();
         let mut shm = shm.map_err(|error| Error::Unavailable(error.to_string()))?;
         shm.iter_mut().filter(|_| place.crowded).for_each(Shm::share_cores);
+        shm.iter_mut().zip(place.readers_admitted).for_each(|(shm, admitted)| shm.respect_grant(admitted));
         let rails = open_rails(settings, place)?;
         if let Err(why) = &rails {
             if !settings.asks_for_rdma() {
@@ -90,13 +94,17 @@ impl Router {
         refusals: &mut Vec<String>,
     ) -> Option<(Lane, Route)> {
         let mut note = |attempt: Result<(Lane, Route), String>| attempt.map_err(|why| refusals.push(why)).ok();
-        note(attempt(Loopback::NAME, self.loopback.as_mut(), peer, entries).map(|route| (Lane::Loopback, route)))
-            .or_else(|| note(attempt(Shm::NAME, self.shm.as_mut(), peer, entries).map(|route| (Lane::Shm, route))))
-            .or_else(|| {
-                let rails = self.rails.as_mut().map_err(|why| why.clone());
-                let lane = rails.and_then(|rails| rails.connect(peer.0, peer.1, entries));
-                note(lane.map(|(endpoint, route)| (Lane::Rdma(endpoint), route)).map_err(|why| format!("RDMA: {why}")))
-            })
+        let local =
+            note(attempt(Loopback::NAME, self.loopback.as_mut(), peer, entries).map(|route| (Lane::Loopback, route)))
+                .or_else(|| note(attempt(Shm::NAME, self.shm.as_mut(), peer, entries).map(|route| (Lane::Shm, route))));
+        // The network would take minutes to find that a peer has ended.
+        if local.is_some() || refusals.last().is_some_and(|why| why.ends_with(Shm::ENDED)) {
+            return local;
+        }
+        let rails = self.rails.as_mut().map_err(|why| why.clone());
+        let lane = rails.and_then(|rails| rails.connect(peer.0, peer.1, entries));
+        let (endpoint, route) = lane.map_err(|why| refusals.push(format!("RDMA: {why}"))).ok()?;
+        Some((Lane::Rdma(endpoint), route))
     }
 
     #[inline(never)]

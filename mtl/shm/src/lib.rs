@@ -1,58 +1,49 @@
 //! Internal to rustmx, with no stable interface: the `shm` transport, between processes of one node.
 
+mod access;
 mod cell;
 mod distance;
+mod fork;
+mod inbox;
+mod lifeline;
 mod link;
 mod mailbox;
+mod memfd;
 mod receiver;
 mod ring;
 mod single_copy;
+mod socket;
 mod sysv;
+#[cfg(test)]
+mod tests;
 
+use std::collections::HashMap;
 use std::io;
+use std::time::Duration;
 
 use rustmx_transport::{
     Exposure, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
     Stores, Transport, Unreachable,
 };
-use zerocopy::little_endian::{I32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+pub use access::OpenError;
 pub use mailbox::SEGMENT_LEN;
 
+use access::{Access, Approach, Waiting};
 use link::Link;
-use mailbox::Remote;
 use receiver::Receiver;
-use single_copy::Process;
-use sysv::Segment;
 
-/// Polls between reviews of the rings in our mailbox: a wait beside which a sleeping ring's few polls are nothing.
+/// Polls between reviews of the rings in our mailbox: a wait beside which one frame without its prefetch is nothing.
 const REVIEW_POLLS: u32 = 1 << 10;
 /// Those reviews between reviews of the rings that we hold: about a millisecond of waiting.
 const REVIEWS_PER_LEASE: u32 = 64;
-
-/// The node's name follows it.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
-#[repr(C)]
-struct Address {
-    cookie: U64,
-    cookie_address: U64,
-    segment: I32,
-    lifeline: I32,
-    pid: I32,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "cannot create {kib} KiB of System V shared memory: {0}. Compare `ipcs -lm` with `ipcs -um`, and raise kernel.shmmax, \
-     kernel.shmall or kernel.shmmni",
-    kib = SEGMENT_LEN >> 10
-)]
-pub struct OpenError(#[from] io::Error);
+/// How long `connect` waits for a peer's memfd, so that a first send leaves before its sender goes off to compute.
+/// Even on a crowded node only a stopped peer takes longer, and sends to it then find the lane full.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 enum Event {
     Read(ReadToken),
-    Gone(PeerId),
+    Failed(PeerId, String),
 }
 
 pub struct Shm {
@@ -64,18 +55,20 @@ pub struct Shm {
     countdown: u32,
     reviews: u32,
     events: Vec<Event>,
-    name: PeerName,
-    node: String,
-    cookie: u64,
-    /// A segment that only this process ever attaches, so peers in any namespace can see whether it lives.
-    lifeline: Segment,
+    waiting: HashMap<PeerId, Waiting>,
     crowded: bool,
-    siblings_admitted: bool,
+    /// Asked at the first exposure, and then `None`.
+    readers_admitted: Option<extern "C" fn() -> bool>,
     connects_to_sweep: usize,
+    /// Last, so that our lifelines outlast our last marker.
+    access: Access,
 }
 
 impl Shm {
     pub const NAME: &str = "shm";
+
+    /// Why `connect` refuses a peer that has certainly ended, and that no other transport need try.
+    pub const ENDED: &str = access::ENDED;
 
     pub const ROUTE: Route = Route {
         transport: Self::NAME,
@@ -91,11 +84,7 @@ impl Shm {
 
     /// Only processes that give the same `node` reach each other.
     pub fn open(name: PeerName, node: &str) -> Result<Self, OpenError> {
-        let cookie = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let receiver = Receiver::new(cookie)?;
-        let mut lifeline = Segment::create(size_of::<u64>())?;
-        lifeline.keep_from_children()?;
-        lifeline.write_first_word(cookie);
+        let (access, receiver) = Access::open(name, node)?;
         Ok(Self {
             receiver,
             links: PeerTable::default(),
@@ -103,13 +92,11 @@ impl Shm {
             countdown: REVIEW_POLLS,
             reviews: 0,
             events: Vec::new(),
-            name,
-            node: node.into(),
-            cookie,
-            lifeline,
+            waiting: HashMap::new(),
             crowded: false,
-            siblings_admitted: false,
+            readers_admitted: Some(single_copy::nobody_admitted),
             connects_to_sweep: 0,
+            access,
         })
     }
 
@@ -118,9 +105,14 @@ impl Shm {
         self.crowded = true;
     }
 
+    /// `admitted` says whether another library has let other processes read this one. We then leave its grant alone.
+    pub fn respect_grant(&mut self, admitted: extern "C" fn() -> bool) {
+        self.readers_admitted = Some(admitted);
+    }
+
     /// Whether the kernel lets this process use single copy at all.
     pub fn single_copy(&self) -> io::Result<()> {
-        Process::new(std::process::id() as i32, self.cookie, self.lifeline.start().addr().get()).verify()
+        self.access.process().verify()
     }
 
     #[inline(never)]
@@ -130,9 +122,24 @@ impl Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
+        if self.links.get(to).is_none() {
+            self.finish_connect(to)?;
+        }
         let link = self.links.get_mut(to).ok_or(SendError::PeerFailed)?;
         if link.push_to_inbox(len, fill).map_err(|_| SendError::Full)? {
             self.leases.push(to);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn finish_connect(&mut self, peer: PeerId) -> Result<(), SendError> {
+        let waiting = self.waiting.get_mut(&peer).ok_or(SendError::PeerFailed)?;
+        let link = waiting.link(Duration::ZERO).transpose().ok_or(SendError::Full)?;
+        self.waiting.remove(&peer);
+        match link {
+            Ok(link) => _ = self.links.insert(peer, Box::new(link)),
+            Err(why) => self.report(Event::Failed(peer, format!("shm: {why}"))),
         }
         Ok(())
     }
@@ -143,7 +150,7 @@ impl Shm {
             self.connects_to_sweep -= 1;
             return;
         }
-        let links: Vec<_> = self.links.iter_mut().map(|(peer, link)| (peer, sysv::is_gone(link.lifeline))).collect();
+        let links: Vec<_> = self.links.iter_mut().map(|(peer, link)| (peer, link.lifeline.is_gone())).collect();
         for (peer, gone) in links {
             if gone {
                 self.links.remove(peer);
@@ -162,22 +169,21 @@ impl Shm {
     #[cold]
     fn tend(&mut self, sink: &mut impl Sink) -> usize {
         self.countdown = REVIEW_POLLS;
-        let events = self.events.len();
+        let mut events = self.events.len();
         if events == 0 {
             self.reviews = self.reviews.wrapping_add(1);
             if self.reviews.is_multiple_of(REVIEWS_PER_LEASE) {
                 self.leases.retain(|&peer| self.links.get_mut(peer).is_some_and(|link| link.review()));
             }
-            // A poll that passed over a sleeping ring would give the core away.
-            if !self.crowded {
-                self.receiver.review();
-            }
-            self.receiver.skip_abandoned();
+            self.receiver.review();
+        }
+        if self.events.iter().any(|event| matches!(event, Event::Failed(..))) {
+            events += self.receiver.hear_last_words(sink);
         }
         for event in self.events.drain(..) {
             match event {
                 Event::Read(token) => sink.read_finished(token, Ok(())),
-                Event::Gone(peer) => sink.peer_failed(peer, "its process has ended (seen through shm)".into()),
+                Event::Failed(peer, cause) => sink.peer_failed(peer, cause),
             }
         }
         events
@@ -186,35 +192,19 @@ impl Shm {
 
 impl Transport for Shm {
     fn address(&self) -> Vec<u8> {
-        let address = Address {
-            cookie: self.cookie.into(),
-            cookie_address: (self.lifeline.start().addr().get() as u64).into(),
-            segment: self.receiver.segment().into(),
-            lifeline: self.lifeline.id().into(),
-            pid: (std::process::id() as i32).into(),
-        };
-        [address.as_bytes(), self.node.as_bytes()].concat()
+        self.access.address()
     }
 
     fn connect(&mut self, peer: PeerId, _: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
-        let (address, node) =
-            Address::ref_from_prefix(address).map_err(|_| Unreachable("its address is malformed".into()))?;
-        if node != self.node.as_bytes() {
-            return Err(Unreachable("it is on another node".into()));
-        }
-        let identity = (self.name.0, self.lifeline.id() as u32);
-        let mailbox = Remote::attach(address.segment.get(), address.cookie.get(), identity).map_err(|error| {
-            Unreachable(match error.kind() {
-                io::ErrorKind::PermissionDenied => "it runs as another user".into(),
-                io::ErrorKind::NotFound | io::ErrorKind::InvalidInput => {
-                    "it has ended, or is in another IPC namespace (containers must share the host's)".into()
-                }
-                _ => format!("its shared memory cannot be attached: {error}"),
-            })
-        })?;
-        let process = Process::new(address.pid.get(), address.cookie.get(), address.cookie_address.get() as usize);
+        let approach = self.access.approach(address)?;
         self.release_departed();
-        self.links.insert(peer, Box::new(Link::new(mailbox, process, address.lifeline.get())));
+        match approach {
+            Approach::Linked(link) => _ = self.links.insert(peer, Box::new(link)),
+            Approach::Waiting(mut waiting) => match waiting.link(PATIENCE)? {
+                Some(link) => _ = self.links.insert(peer, Box::new(link)),
+                None => _ = self.waiting.insert(peer, waiting),
+            },
+        }
         // Copies that take turns cannot overlap, and each ringful would cost two turns.
         let reads = if self.crowded { Reads::From(Self::ROUTE.eager_limit) } else { Self::ROUTE.reads };
         Ok(Route { reads, ..Self::ROUTE })
@@ -255,7 +245,7 @@ impl Transport for Shm {
 
     #[allow(unsafe_code)]
     unsafe fn expose(&mut self, _: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
-        if !std::mem::replace(&mut self.siblings_admitted, true) {
+        if self.readers_admitted.take().is_some_and(|admitted| !admitted()) {
             single_copy::admit_siblings();
         }
         Some((Exposure(0), RemoteKey::from_slice(&region.address.to_ne_bytes())))
@@ -279,79 +269,12 @@ impl Transport for Shm {
     }
 
     fn check(&mut self, peer: PeerId) {
-        self.receiver.skip_abandoned();
-        if self.links.get(peer).is_none_or(|link| sysv::is_gone(link.lifeline)) {
+        let linked = self.links.get(peer).map(|link| link.lifeline);
+        let lifeline = linked.or_else(|| self.waiting.get(&peer).map(|waiting| waiting.lifeline));
+        if lifeline.is_none_or(|lifeline| lifeline.is_gone()) {
             self.links.remove(peer);
-            self.report(Event::Gone(peer));
+            self.waiting.remove(&peer);
+            self.report(Event::Failed(peer, "its process has ended (seen through shm)".into()));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rustmx_transport::Appetite;
-
-    use super::*;
-
-    #[derive(Default)]
-    struct Heard(Vec<(PeerId, u8)>);
-
-    impl Sink for Heard {
-        fn identify(&mut self, name: PeerName) -> PeerId {
-            PeerId(name.0 as u32)
-        }
-
-        fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
-            self.0.push((from, frame[0]));
-            Appetite::More
-        }
-
-        fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
-            unreachable!("nothing is read");
-        }
-
-        fn peer_failed(&mut self, _: PeerId, cause: String) {
-            panic!("{cause}");
-        }
-    }
-
-    #[test]
-    fn a_sleeping_ring_is_heard_within_one_turn_of_each() {
-        let (mut owner, mut heard) = (Shm::open(PeerName(99), "here").unwrap(), Heard::default());
-        let mut senders: Vec<_> =
-            (0..mailbox::RINGS as u64).map(|name| Shm::open(PeerName(name), "here").unwrap()).collect();
-        let send = |sender: &mut Shm, byte| {
-            sender
-                .send_with(PeerId(0), 1, |frame| {
-                    frame[0] = byte;
-                    1
-                })
-                .unwrap()
-        };
-        for sender in &mut senders {
-            sender.connect(PeerId(0), owner.name, &owner.address()).unwrap();
-            (0..20).for_each(|byte| send(sender, byte));
-        }
-        while !senders.is_empty() {
-            for (name, sender) in (0..).zip(&mut senders) {
-                (0..3 * REVIEW_POLLS + name).for_each(|_| _ = owner.poll(&mut heard));
-                heard.0.clear();
-                send(sender, 77);
-                (0..mailbox::RINGS).for_each(|_| _ = owner.poll(&mut heard));
-                assert_eq!(heard.0, [(PeerId(name), 77)]);
-            }
-            senders.pop();
-        }
-    }
-
-    #[test]
-    fn the_segments_of_peers_that_have_ended_are_let_go() {
-        let mut parent = Shm::open(PeerName(0), "here").unwrap();
-        let segments = [1, 2, 3, 4, 5, 6].map(|child| {
-            let shm = Shm::open(PeerName(child.into()), "here").unwrap();
-            parent.connect(PeerId(child), shm.name, &shm.address()).unwrap();
-            shm.receiver.segment()
-        });
-        assert_eq!(segments.map(sysv::is_gone), [true, true, true, true, true, false]);
     }
 }

@@ -3,6 +3,7 @@
 use rustmx_transport::Stores;
 
 use crate::distance::Distance;
+use crate::lifeline::Lifeline;
 use crate::mailbox::{Marker, Producer, Remote};
 use crate::ring::{Full, Kind, Position};
 use crate::single_copy::Process;
@@ -18,8 +19,8 @@ pub struct Link {
     inbox_frames: u32,
     distance: Distance,
     pub process: Process,
-    pub lifeline: i32,
-    mailbox: Remote,
+    pub lifeline: Lifeline,
+    pub mailbox: Remote,
 }
 
 struct Lease {
@@ -32,7 +33,7 @@ struct Lease {
 }
 
 impl Link {
-    pub fn new(mailbox: Remote, process: Process, lifeline: i32) -> Self {
+    pub fn new(mailbox: Remote, process: Process, lifeline: Lifeline) -> Self {
         Self { lease: None, inbox_frames: 0, distance: Distance::default(), process, lifeline, mailbox }
     }
 
@@ -44,9 +45,9 @@ impl Link {
     #[inline]
     pub fn stores(&mut self) -> Stores {
         if let Some(Lease { producer, sampled, ring, .. }) = &mut self.lease
-            && producer.position().data().wrapping_sub(*sampled) >= SAMPLE_BYTES
+            && producer.position().data.wrapping_sub(*sampled) >= SAMPLE_BYTES
         {
-            *sampled = producer.position().data();
+            *sampled = producer.position().data;
             self.distance.sample(|| producer.refresh_credit());
             // Only the first ring has room to spare, and a reader of memory does best with one unbroken stream.
             producer.space_frames(*ring == 0 && self.distance.stores() == Stores::Cached);

@@ -1,17 +1,19 @@
-//! The segment that a rank receives through: an inbox that any sender may use, and a few rings lent to busy ones.
+//! The memory that a rank receives through: an inbox that any sender may use, and a few rings lent to busy ones.
 //!
 //! A sender moves to a ring behind a `Join` marker in the inbox, and back behind a `Leave`, so its frames keep their order.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::cell::Bytes;
+use crate::cell::{AtomicU64, Bytes};
+use crate::inbox;
+use crate::lifeline::Lifeline;
+use crate::memfd::Mapping;
 use crate::ring::{self, Full, Kind, Padded, Slots};
 use crate::sysv::Segment;
 
 /// Enough for a window of short messages while the receiver is posting its own.
-const SLOTS: usize = 512;
+pub const SLOTS: usize = 512;
 /// Eight of the longest frames, so that neither side of a long copy waits for the other.
 const DATA: usize = 128 << 10;
 /// The first ring's. By the time its lines come round again they have left the reader's own cache, and the sender need
@@ -27,13 +29,14 @@ type Ring = ring::Ring<'static, SLOTS>;
 // These borrow from a `Mailbox`, and each struct that holds one holds its mailbox too.
 pub type Producer = ring::Producer<'static, SLOTS>;
 pub type Consumer = ring::Consumer<'static, SLOTS>;
+pub type Inbox = inbox::Reader<'static, SLOTS>;
 
 #[repr(C)]
 struct Layout {
     /// Tells this segment from a stranger's that has the same id in another IPC namespace.
     cookie: Padded,
-    /// A bit for each ring that a sender has taken.
-    lent: Padded,
+    /// For each ring, `FREE`, or `TAKEN` and the lifeline of the sender that has it.
+    holders: [AtomicU64; RINGS],
     inbox: Slots<SLOTS>,
     rings: [Slots<SLOTS>; RINGS],
     inbox_data: Bytes<DATA>,
@@ -57,7 +60,8 @@ impl Layout {
 pub const SEGMENT_LEN: usize = size_of::<Layout>();
 const _: () = assert!(SEGMENT_LEN <= (2 << 20) - (16 << 10), "with its lifeline, a rank has 2 MiB at most");
 
-const ALL_LENT: u64 = (1 << RINGS) - 1;
+const FREE: u64 = 0;
+const TAKEN: u64 = 1 << 32;
 
 #[derive(Clone, Copy)]
 pub enum Marker {
@@ -82,48 +86,72 @@ impl Marker {
     }
 }
 
-/// A sender's name, and the id of its lifeline.
-pub type Identity = (u64, u32);
+/// `SEGMENT_LEN` bytes that other processes can map.
+pub enum Memory {
+    SystemV(Segment),
+    Memfd(Mapping),
+}
 
-struct Mailbox(Segment);
+struct Mailbox {
+    /// The lifetime is false, but the borrowers are kept beside the mailbox and die with it.
+    layout: &'static Layout,
+    _memory: Memory,
+}
 
 impl Mailbox {
-    #[inline]
-    fn layout(&self) -> &'static Layout {
-        // SAFETY: the segment is as long as the layout and aligned to a page, any bytes are a valid layout, and all of
-        // it is atomics or cells. The lifetime is false, but the borrowers are kept beside the mailbox and die with it.
-        unsafe { self.0.start().cast().as_ref() }
+    fn new(memory: Memory) -> Self {
+        let bytes = match &memory {
+            Memory::SystemV(segment) => segment.bytes(),
+            Memory::Memfd(mapping) => mapping.bytes(),
+        };
+        assert_eq!(bytes.len(), SEGMENT_LEN);
+        // SAFETY: the memory is as long as the layout and aligned to a page, any bytes are a valid layout, and all of
+        // it is atomics or cells.
+        Self { layout: unsafe { bytes.cast().as_ref() }, _memory: memory }
     }
 }
 
 /// The owner's side.
-pub struct Own(Mailbox);
+pub struct Own {
+    pub inbox: Inbox,
+    mailbox: Mailbox,
+}
 
 impl Own {
-    /// Also gives the inbox's one consumer.
-    pub fn create(cookie: u64) -> io::Result<(Self, Consumer)> {
-        let mailbox = Mailbox(Segment::create(SEGMENT_LEN)?);
-        let layout = mailbox.layout();
-        layout.cookie.0.store(cookie, Relaxed);
-        // SAFETY: the ring is new, and only this call makes a consumer of the inbox.
-        Ok((Self(mailbox), unsafe { Consumer::new(layout.inbox()) }))
-    }
-
-    pub fn id(&self) -> i32 {
-        self.0.0.id()
+    /// `memory` is new.
+    pub fn new(memory: Memory, cookie: u64) -> Self {
+        let mailbox = Mailbox::new(memory);
+        mailbox.layout.cookie.0.store(cookie, Relaxed);
+        // SAFETY: the ring is new, and only this call makes a reader of the inbox.
+        Self { inbox: unsafe { Inbox::new(mailbox.layout.inbox()) }, mailbox }
     }
 
     /// For a ring that a `Join` names, and that has no consumer yet.
     pub fn consumer(&mut self, ring: u8) -> Consumer {
         // SAFETY: `Receiver` keeps one consumer for each ring, and `reclaim` returned the last one's credit.
-        unsafe { Consumer::new(self.0.layout().ring(ring)) }
+        unsafe { Consumer::new(self.mailbox.layout.ring(ring)) }
     }
 
-    /// Frees a drained ring for another sender.
-    pub fn reclaim(&mut self, ring: u8, mut consumer: Consumer) {
-        consumer.return_credit();
-        self.0.layout().lent.0.fetch_and(!(1 << ring), Release); // Pairs with `Remote::join`.
+    pub fn holder(&self, ring: u8) -> Option<Lifeline> {
+        let holder = self.mailbox.layout.holders[usize::from(ring)].load(Relaxed);
+        (holder != FREE).then(|| Lifeline::from_bits(holder as u32))
     }
+
+    /// Frees a drained ring for another sender. It has no consumer if its holder ended before its `Join`.
+    pub fn reclaim(&mut self, ring: u8, consumer: Option<Consumer>) {
+        if let Some(mut consumer) = consumer {
+            consumer.return_credit();
+        }
+        self.mailbox.layout.holders[usize::from(ring)].store(FREE, Release); // Pairs with `Remote::take_ring`.
+    }
+}
+
+/// A sender, as it signs what it writes in a mailbox.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub name: u64,
+    /// One that the mailbox's owner can see.
+    pub lifeline: Lifeline,
 }
 
 /// A sender's side.
@@ -133,18 +161,17 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn attach(id: i32, cookie: u64, identity: Identity) -> io::Result<Self> {
-        let mailbox = Mailbox(Segment::attach(id, SEGMENT_LEN)?);
-        if mailbox.layout().cookie.0.load(Relaxed) != cookie {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        Ok(Self { mailbox, identity })
+    /// `None` if `memory` is somebody else's.
+    pub fn new(memory: Memory, cookie: u64, identity: Identity) -> Option<Self> {
+        let mailbox = Mailbox::new(memory);
+        (mailbox.layout.cookie.0.load(Relaxed) == cookie).then_some(Self { mailbox, identity })
     }
 
     #[inline]
     pub fn push(&self, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
+        let Identity { name, lifeline } = self.identity;
         // SAFETY: no `Producer` is ever made of an inbox.
-        unsafe { self.mailbox.layout().inbox().push_shared(self.identity, kind, len, fill) }
+        unsafe { inbox::push(self.mailbox.layout.inbox(), (name, lifeline.bits()), kind, len, fill) }
     }
 
     pub fn mark(&self, marker: Marker) -> Result<(), Full> {
@@ -156,19 +183,26 @@ impl Remote {
     }
 
     pub fn has_free_ring(&self) -> bool {
-        self.mailbox.layout().lent.0.load(Relaxed) != ALL_LENT
+        self.mailbox.layout.holders.iter().any(|holder| holder.load(Relaxed) == FREE)
+    }
+
+    /// One exchange takes the ring and names us, so the owner can take it back whenever we die.
+    pub fn take_ring(&self) -> Option<u8> {
+        let us = TAKEN | u64::from(self.identity.lifeline.bits());
+        let take =
+            |holder: &AtomicU64| holder.fetch_update(Acquire, Relaxed, |holder| (holder == FREE).then_some(us)).is_ok();
+        self.mailbox.layout.holders.iter().position(take).map(|ring| ring as u8)
     }
 
     /// Takes a free ring, if there is one and the inbox has room to say so.
     pub fn join(&self) -> Option<(u8, Producer)> {
-        let layout = self.mailbox.layout();
-        let take_lowest = |lent: u64| (lent < ALL_LENT).then(|| lent | (lent + 1));
-        let ring = layout.lent.0.fetch_update(Acquire, Relaxed, take_lowest).ok()?.trailing_ones() as u8;
+        let layout = self.mailbox.layout;
+        let ring = self.take_ring()?;
         if self.mark(Marker::Join(ring)).is_err() {
-            layout.lent.0.fetch_and(!(1 << ring), Release);
+            layout.holders[usize::from(ring)].store(FREE, Release);
             return None;
         }
-        // SAFETY: its bit makes the ring ours alone, and was cleared only after all credit was returned.
+        // SAFETY: we are the ring's one holder, and it was freed only after all credit was returned.
         Some((ring, unsafe { Producer::new(layout.ring(ring)) }))
     }
 }

@@ -1,4 +1,4 @@
-//! A lock-free queue of frames with one consumer, and either one producer or many.
+//! A lock-free queue of frames with one consumer and one producer. `inbox` puts many producers on the same memory.
 //!
 //! Each frame has a slot of one cache line, whose stamp publishes it, so a short frame costs one line's journey.
 //! A longer frame's bytes lie in the data area. Positions count for ever and wrap at 2^32.
@@ -40,10 +40,9 @@ pub struct Padded(pub AtomicU64);
 
 #[repr(C, align(64))]
 pub struct Slot {
-    /// Low half: its position plus one once published, or its position while claimed.
-    /// High half: the length and flags once published, or who claimed it.
+    /// Its position plus one in the low half, and the frame's length and flags in the high; or, in an inbox, a claim.
     pub stamp: AtomicU64,
-    /// Read only in a shared ring.
+    /// Read only in an inbox.
     pub sender: AtomicU64,
     pub body: Bytes<INLINE>,
 }
@@ -53,7 +52,7 @@ pub struct Slot {
 pub struct Slots<const SLOTS: usize> {
     /// What the consumer has left behind, published in batches.
     pub credit: Padded,
-    /// What producers have reserved, in a shared ring.
+    /// What producers have reserved, in an inbox.
     pub reserved: Padded,
     pub slots: [Slot; SLOTS],
 }
@@ -67,23 +66,18 @@ pub struct Ring<'a, const SLOTS: usize> {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
-    slot: u32,
-    data: u32,
+    pub slot: u32,
+    pub data: u32,
 }
 
 impl Position {
     #[inline]
-    pub fn data(self) -> u32 {
-        self.data
-    }
-
-    #[inline]
-    fn from_bits(bits: u64) -> Self {
+    pub fn from_bits(bits: u64) -> Self {
         Self { slot: bits as u32, data: (bits >> 32) as u32 }
     }
 
     #[inline]
-    fn bits(self) -> u64 {
+    pub fn bits(self) -> u64 {
         u64::from(self.data) << 32 | u64::from(self.slot)
     }
 }
@@ -99,16 +93,16 @@ pub struct Full;
 
 /// Room for one frame.
 #[derive(Clone, Copy)]
-struct Place {
+pub struct Place {
     slot: u32,
     inline: bool,
     data_start: u32,
-    end: Position,
+    pub end: Position,
 }
 
 impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     #[inline(always)]
-    fn slot(&self, position: u32) -> &'a Slot {
+    pub fn slot(&self, position: u32) -> &'a Slot {
         // Shuffled, or the processor would prefetch for the consumer the very slots that the producer is about to write.
         // With an even and an odd factor, this visits every slot once in each lap.
         &self.head.slots[position.wrapping_mul(position.wrapping_mul(74).wrapping_add(201)) as usize % SLOTS]
@@ -120,7 +114,7 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     }
 
     #[inline(always)]
-    fn place(&self, head: Position, len: usize, spacing: u32) -> Place {
+    pub fn place(&self, head: Position, len: usize, spacing: u32) -> Place {
         let slot = head.slot.wrapping_add(1);
         if len <= INLINE {
             return Place { slot: head.slot, inline: true, data_start: head.data, end: Position { slot, ..head } };
@@ -139,20 +133,20 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     }
 
     #[inline(always)]
-    fn fits(&self, place: Place, credit: Position) -> bool {
+    pub fn fits(&self, place: Place, credit: Position) -> bool {
         place.slot.wrapping_sub(credit.slot) < SLOTS as u32
             && (place.inline || place.end.data.wrapping_sub(credit.data) <= self.data.len())
     }
 
     #[inline]
-    fn credit(&self) -> Position {
-        Position::from_bits(self.head.credit.0.load(Acquire)) // Pairs with `Consumer::return_credit`.
+    pub fn credit(&self) -> Position {
+        Position::from_bits(self.head.credit.0.load(Acquire)) // Pairs with `set_credit`.
     }
 
     /// # Safety
     /// `place` was made for `len`, is the caller's alone, and fits the credit.
     #[inline(always)]
-    unsafe fn publish(&self, place: Place, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
+    pub unsafe fn publish(&self, place: Place, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
         let slot = self.slot(place.slot);
         let mut flags = if kind == Kind::Marker { MARKER } else { 0 };
         // SAFETY: the credit shows that the consumer has left the slot and the data, and `place` keeps both in bounds.
@@ -172,40 +166,48 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
         slot.stamp.store(stamp, Release); // Pairs with `Consumer::pop`.
     }
 
-    /// Sends as one of many producers. `claimant` is left in the slot meanwhile, in case the sender dies.
+    /// Lends a published frame to `reader`. If it lies in the data area, `outside` first hears its length and its end.
     ///
     /// # Safety
-    /// The ring has no `Producer`.
-    #[inline]
-    pub unsafe fn push_shared(
+    /// `stamp` publishes the frame and was acquired from `slot`, whose credit has not been returned since.
+    #[inline(always)]
+    pub unsafe fn lend<R>(
         &self,
-        (sender, claimant): (u64, u32),
-        kind: Kind,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<(), Full> {
-        let mut head = self.head.reserved.0.load(Relaxed);
-        let place = loop {
-            let place = self.place(Position::from_bits(head), len, 0);
-            if !self.fits(place, self.credit()) {
-                // A stale head may lie behind the credit, which looks like no room.
-                let fresh = self.head.reserved.0.load(Relaxed);
-                if std::mem::replace(&mut head, fresh) == fresh {
-                    return Err(Full);
-                }
-                continue;
+        (slot, stamp): (&Slot, u64),
+        outside: impl FnOnce(usize, u32),
+        reader: impl FnOnce(Popped) -> R,
+    ) -> R {
+        let flagged = (stamp >> 32) as u32;
+        let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
+        let len = (flagged & !(MARKER | OUTSIDE)) as usize;
+        let (area, range) = if flagged & !MARKER <= INLINE as u32 {
+            (slot.body.area(), 0..len)
+        } else {
+            // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
+            let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
+            let start = self.offset(extent as u32);
+            for line in (0..len.min(PREFETCHED_BYTES)).step_by(64) {
+                prefetch_to_read(self.data.address(start + line));
             }
-            match self.head.reserved.0.compare_exchange(head, place.end.bits(), Relaxed, Relaxed) {
-                Ok(_) => break place,
-                Err(fresh) => head = fresh,
+            if len >= SLOT_TIME_BYTES {
+                prefetch_to_read(self.slot(stamp as u32));
             }
+            outside(len, (extent >> 32) as u32);
+            (self.data, start..if len <= self.data.len() as usize - start { start + len } else { start })
         };
-        let slot = self.slot(place.slot);
-        slot.stamp.store(u64::from(claimant) << 32 | u64::from(place.slot), Relaxed);
-        slot.sender.store(sender, Relaxed);
-        // SAFETY: the exchange made the place ours alone, and it fits the credit.
-        unsafe { self.publish(place, kind, len, fill) };
-        Ok(())
+        // SAFETY: as above, for the data too; and the range was checked against its area.
+        unsafe { area.read(range, |bytes| reader(Popped { kind, bytes, slot })) }
+    }
+
+    /// Data read between returns of credit. Whatever is not returned leaves room for any frame.
+    #[inline(always)]
+    pub fn credit_bytes(&self) -> u32 {
+        CREDIT_BYTES.min(self.data.len() / 8)
+    }
+
+    #[inline]
+    pub fn set_credit(&self, credit: Position) {
+        self.head.credit.0.store(credit.bits(), Release); // Pairs with `credit`.
     }
 }
 
@@ -298,7 +300,7 @@ pub struct Consumer<'a, const SLOTS: usize> {
 }
 
 impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
-    const BATCH: u32 = (SLOTS as u32).div_ceil(4);
+    pub const BATCH: u32 = (SLOTS as u32).div_ceil(4);
 
     /// # Safety
     /// Nobody else consumes from the ring while this lives, and the last who did returned all credit.
@@ -366,32 +368,16 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         if stamp as u32 != self.tail.slot.wrapping_add(1) {
             return None;
         }
-        let flagged = (stamp >> 32) as u32;
-        let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
-        let len = (flagged & !(MARKER | OUTSIDE)) as usize;
-        let (area, range) = if flagged & !MARKER <= INLINE as u32 {
-            self.expected = 0;
-            (slot.body.area(), 0..len)
-        } else {
-            // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
-            let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
-            let start = self.ring.offset(extent as u32);
-            for line in (0..len.min(PREFETCHED_BYTES)).step_by(64) {
-                prefetch_to_read(self.ring.data.address(start + line));
-            }
-            if len >= SLOT_TIME_BYTES {
-                prefetch_to_read(self.ring.slot(stamp as u32));
-            }
-            self.tail.data = (extent >> 32) as u32;
+        self.expected = 0;
+        let outside = |len, end: u32| {
+            self.tail.data = end;
             self.expected = if len < EXPECTED_BYTES { len as u32 } else { 0 };
-            // Whatever is not returned leaves room for any frame.
-            if self.tail.data.wrapping_sub(self.returned_data) >= CREDIT_BYTES.min(self.ring.data.len() / 8) {
+            if end.wrapping_sub(self.returned_data) >= self.ring.credit_bytes() {
                 self.credit_due = stamp as u32;
             }
-            (self.ring.data, start..if len <= self.ring.data.len() as usize - start { start + len } else { start })
         };
-        // SAFETY: as above, for the data too; and the range was checked against its area.
-        let result = unsafe { area.read(range, |bytes| reader(Popped { kind, bytes, slot })) };
+        // SAFETY: the stamp publishes the tail, which lies past all credit.
+        let result = unsafe { self.ring.lend((slot, stamp), outside, reader) };
         self.advance();
         Some(result)
     }
@@ -408,17 +394,6 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
     #[inline]
     pub fn return_credit(&mut self) {
         (self.credit_due, self.returned_data) = (self.tail.slot.wrapping_add(Self::BATCH), self.tail.data);
-        self.ring.head.credit.0.store(self.tail.bits(), Release); // Pairs with `Ring::credit`.
-    }
-
-    /// Passes over the next slot if its claimant has died without publishing it.
-    pub fn skip_abandoned(&mut self, is_dead: impl FnOnce(u32) -> bool) {
-        let stamp = &self.slot.stamp;
-        let claim = stamp.load(Relaxed);
-        // It may have published between our look and its death, so we look again.
-        if claim != 0 && claim as u32 == self.tail.slot && is_dead((claim >> 32) as u32) && stamp.load(Acquire) == claim
-        {
-            self.advance();
-        }
+        self.ring.set_credit(self.tail);
     }
 }

@@ -5,11 +5,30 @@ use std::io;
 
 use rustmx_transport::{ReadFailed, Region};
 
+use crate::memfd::Mapping;
+
+/// This process's cookie, where readers look for it: on a page that not even its children have.
+pub struct Beacon(Mapping);
+
+impl Beacon {
+    pub fn new(cookie: u64) -> io::Result<Self> {
+        let page = Mapping::private(size_of::<u64>())?;
+        // SAFETY: the mapping is new, aligned to a page, and long enough.
+        unsafe { page.bytes().cast::<u64>().write_volatile(cookie) };
+        Ok(Self(page))
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.bytes().addr().get()
+    }
+}
+
 /// A peer, as it described itself. Its pid may mean another process here, or none.
+#[derive(Clone)]
 pub struct Process {
     pid: i32,
     cookie: u64,
-    /// Where it keeps the cookie: in its lifeline, which not even its children have.
+    /// Where it keeps the cookie: in a `Beacon`.
     cookie_address: usize,
     denied: bool,
 }
@@ -64,11 +83,17 @@ impl Process {
     }
 }
 
+pub extern "C" fn nobody_admitted() -> bool {
+    false
+}
+
 /// Under Yama, lets our launcher's descendants read us: the job's other ranks, but not the user's other processes.
+/// Yama keeps one such grant for a process and cannot be asked for it, so this replaces any earlier one.
 pub fn admit_siblings() {
     let launcher = std::os::unix::process::parent_id();
     // Everybody descends from pid 1.
     if launcher > 1 {
+        tracing::info!("for single copy, the descendants of pid {launcher} may read this process");
         // SAFETY: takes no pointer. It fails where there is no Yama, and so no need.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(launcher), 0, 0, 0) };
     }

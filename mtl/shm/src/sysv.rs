@@ -47,21 +47,14 @@ impl Segment {
         self.id
     }
 
-    #[inline]
-    pub fn start(&self) -> NonNull<u8> {
-        self.start
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.len)
     }
 
     /// A forked child will not have the segment, and so cannot keep it alive.
     pub fn keep_from_children(&self) -> io::Result<()> {
         // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
         checked(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, libc::MADV_DONTFORK) }).map(drop)
-    }
-
-    pub fn write_first_word(&mut self, word: u64) {
-        assert!(self.len >= size_of::<u64>());
-        // SAFETY: the mapping is aligned to a page, and long enough.
-        unsafe { self.start.cast::<u64>().write_volatile(word) };
     }
 }
 

@@ -1,10 +1,14 @@
-//! The ring's own source, on loom's memory: every interleaving and every reordering that the orderings allow.
+//! The ring's and the inbox's own source, on loom's memory: every interleaving and every reordering that the orderings allow.
 #![allow(unsafe_code)]
 
+#[allow(dead_code)]
+#[path = "../src/inbox.rs"]
+mod inbox;
 #[allow(dead_code)]
 #[path = "../src/ring.rs"]
 mod ring;
 
+use inbox::Reader;
 use loom::thread;
 use ring::{Consumer, Kind, Padded, Producer, Ring, Slot, Slots};
 
@@ -63,20 +67,20 @@ mod cell {
     }
 }
 
-struct Memory(Slots<2>, cell::Bytes<512>);
+struct Memory<const SLOTS: usize>(Slots<SLOTS>, cell::Bytes<512>);
 
-impl Memory {
-    fn ring(&self) -> Ring<'_, 2> {
+impl<const SLOTS: usize> Memory<SLOTS> {
+    fn ring(&self) -> Ring<'_, SLOTS> {
         Ring { head: &self.0, data: self.1.area() }
     }
 }
 
 /// A ring whose slot and data positions are about to wrap.
-fn worn_ring() -> std::sync::Arc<Memory> {
+fn worn_ring<const SLOTS: usize>() -> std::sync::Arc<Memory<SLOTS>> {
     let (slot, data) = (u32::MAX, 0u32.wrapping_sub(192));
     let position = || Padded(cell::AtomicU64::new(u64::from(data) << 32 | u64::from(slot)));
-    let slots = [slot, slot - 1].map(|stamp| Slot {
-        stamp: cell::AtomicU64::new(stamp.into()),
+    let slots = [(); SLOTS].map(|()| Slot {
+        stamp: cell::AtomicU64::new(slot.into()),
         sender: cell::AtomicU64::new(0),
         body: cell::Bytes::new(),
     });
@@ -109,7 +113,7 @@ fn check(preemptions: usize, test: fn()) {
 fn one_producer_reuses_slots_and_data_only_after_their_credit() {
     const LENS: [usize; 6] = [128, 128, 8, 128, 128, 128];
     check(3, || {
-        let ring = worn_ring();
+        let ring = worn_ring::<2>();
         // SAFETY: the only consumer.
         let mut consumer = unsafe { Consumer::new(ring.ring()) };
         let shared = ring.clone();
@@ -128,31 +132,66 @@ fn one_producer_reuses_slots_and_data_only_after_their_credit() {
     });
 }
 
+/// Sends frames of these lengths, filled with the sender's name, and returns those that were taken.
+fn send<const SLOTS: usize>(
+    memory: &std::sync::Arc<Memory<SLOTS>>,
+    sender: u8,
+    lens: &'static [usize],
+) -> thread::JoinHandle<Vec<Vec<u8>>> {
+    let memory = memory.clone();
+    // No retries: loom cannot bound two threads that spin, so a refused frame is left out.
+    thread::spawn(move || {
+        // SAFETY: the ring has no `Producer`.
+        let push = |&&len: &&usize| unsafe {
+            inbox::push(memory.ring(), (sender.into(), sender.into()), Kind::Frame, len, fill(sender)).is_ok()
+        };
+        lens.iter().filter(push).map(|&len| vec![sender; len]).collect()
+    })
+}
+
+/// Two senders race with a reader that looks `early_looks` times before they have finished.
+fn race(lens: [&'static [usize]; 2], early_looks: usize) {
+    let memory = worn_ring::<2>();
+    // SAFETY: the only reader.
+    let mut reader = unsafe { Reader::new(memory.ring()) };
+    let senders = [send(&memory, 1, lens[0]), send(&memory, 2, lens[1])];
+    let mut pop =
+        || reader.has_news().then(|| reader.pop(|_| false, |frame| (frame.sender(), frame.bytes.to_vec()))).flatten();
+    let mut received: Vec<_> = (0..early_looks).filter_map(|_| pop()).collect();
+    let sent = senders.map(|sender| sender.join().unwrap());
+    received.extend(std::iter::from_fn(pop));
+    assert!(received.len() >= 2);
+    for (sender, sent) in (1..).zip(sent) {
+        let from_sender = received.iter().filter(|(from, _)| *from == sender).map(|(_, bytes)| bytes.clone());
+        assert_eq!(from_sender.collect::<Vec<_>>(), sent);
+    }
+}
+
 #[test]
 fn two_producers_never_share_a_slot_and_each_keeps_its_order() {
-    check(2, || {
-        let ring = worn_ring();
-        // SAFETY: the only consumer.
-        let mut consumer = unsafe { Consumer::new(ring.ring()) };
-        let senders = [1u8, 2].map(|sender| {
-            let ring = ring.clone();
-            // No retries: loom cannot bound two threads that spin, so a refused frame is left out.
-            thread::spawn(move || {
-                // SAFETY: the ring has no `Producer`.
-                let push = |&len: &usize| unsafe {
-                    ring.ring().push_shared((sender.into(), 7), Kind::Frame, len, fill(sender))
-                };
-                [100, 8].into_iter().filter(|len| push(len).is_ok()).map(|len| vec![sender; len]).collect::<Vec<_>>()
-            })
-        });
-        let mut pop = || consumer.pop(|frame| (frame.sender(), frame.bytes.to_vec()));
-        let mut received: Vec<_> = [pop(), pop()].into_iter().flatten().collect();
-        let sent = senders.map(|sender| sender.join().unwrap());
-        received.extend(std::iter::from_fn(pop));
-        assert!(received.len() >= 2);
-        for (sender, sent) in (1..).zip(sent) {
-            let from_sender = received.iter().filter(|(from, _)| *from == sender).map(|(_, bytes)| bytes.clone());
-            assert_eq!(from_sender.collect::<Vec<_>>(), sent);
-        }
+    check(2, || race([&[100, 8], &[100, 8]], 2));
+}
+
+/// Sender 1 stands in the middle of its frame, so the reader must leap while sender 2 is claiming.
+#[test]
+fn a_leap_over_a_slow_sender_loses_no_frame_of_a_quick_one() {
+    check(3, || {
+        let memory = worn_ring::<4>();
+        // SAFETY: the only reader.
+        let mut reader = unsafe { Reader::new(memory.ring()) };
+        let mut pop = || reader.pop(|_| false, |frame| frame.bytes.to_vec());
+        let meanwhile = |frame: &mut [u8]| {
+            assert_eq!(send(&memory, 2, &[100]).join().unwrap(), [[2; 100]]);
+            assert_eq!(pop().unwrap(), [2; 100]);
+            let quick = send(&memory, 2, &[8, 128]);
+            let mut received: Vec<_> = (0..3).filter_map(|_| pop()).collect();
+            let sent = quick.join().unwrap();
+            received.extend(std::iter::from_fn(&mut pop));
+            assert_eq!(received, sent);
+            fill(1)(frame)
+        };
+        // SAFETY: the ring has no `Producer`.
+        unsafe { inbox::push(memory.ring(), (1, 1), Kind::Frame, 128, meanwhile) }.unwrap();
+        assert_eq!([pop(), pop()], [Some(vec![1; 128]), None]);
     });
 }

@@ -34,7 +34,8 @@ fn shared_memory() -> Option<String> {
     needs.into_iter().find_map(|(name, least)| {
         let limit = kernel_setting(name).filter(|&limit| limit < least)?;
         Some(format!(
-            "kernel.{name} is {limit}, too little shared memory for {ranks} ranks; raise it to at least {least} with sysctl"
+            "kernel.{name} is {limit}, too little shared memory for {ranks} ranks, so they must ask each other for a memfd, \
+             which is slower to connect; raise it to at least {least} with sysctl"
         ))
     })
 }

@@ -48,7 +48,11 @@ fn low_shared_memory_limits_are_named() {
     for (name, limit) in [("shmmax", 4096), ("shmall", 10), ("shmmni", 3)] {
         limited(name, limit, "info", 0).says(&format!("kernel.{name} is {limit}, too little shared memory"));
     }
-    limited("shmmax", 4096, "check --set transports=shm", 1).says("FAILED  shm: opening").says("ipcs -lm");
+    limited("shmmax", 4096, "check --set transports=shm", 0).says("ok      shm");
+    let no_memfd_either = "echo 4096 >/proc/sys/kernel/shmmax && exec prlimit --fsize=1000000 \"$@\"";
+    finish(&mut command(&["unshare", "-ri", "sh", "-c", no_memfd_either, "sh"], "check --set transports=shm"), 1)
+        .says("FAILED  shm: opening")
+        .says("ipcs -lm");
 }
 
 #[test]

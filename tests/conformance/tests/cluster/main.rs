@@ -15,6 +15,7 @@ mod failures;
 #[allow(unsafe_code)]
 mod heap;
 mod model;
+mod neighbours;
 mod nodes;
 mod polling;
 mod rails;

@@ -1,0 +1,310 @@
+//! Whole transports, through each of the two ways in. They run one at a time, since a fork copies every test's memory.
+#![allow(unsafe_code)]
+
+use std::io::{Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{ForkResult, Pid, Uid, fork, pause, setuid};
+use rustmx_transport::Appetite;
+use serial_test::serial;
+
+use super::*;
+use crate::mailbox::RINGS;
+use crate::socket::{Request, Server};
+
+const OWNER: PeerId = PeerId(99);
+
+#[derive(Debug, PartialEq)]
+enum Heard {
+    Frame(u32, u8),
+    Failure(u32),
+}
+
+#[derive(Default)]
+struct Ear(Vec<Heard>);
+
+impl Sink for Ear {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        PeerId(name.0 as u32)
+    }
+
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+        self.0.push(Heard::Frame(from.0, frame[0]));
+        Appetite::More
+    }
+
+    fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
+        unreachable!("nothing is read");
+    }
+
+    fn peer_failed(&mut self, peer: PeerId, cause: String) {
+        assert!(cause.contains("has ended"), "{cause}");
+        self.0.push(Heard::Failure(peer.0));
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    Segment,
+    Socket,
+}
+
+const WAYS: [Way; 2] = [Way::Segment, Way::Socket];
+
+impl Way {
+    fn address(self, of: &Shm, seen_by: &Shm) -> Vec<u8> {
+        match self {
+            Self::Segment => of.address(),
+            Self::Socket => of.access.foreign_address(&seen_by.access),
+        }
+    }
+
+    fn connect(self, from: &mut Shm, peer: PeerId, to: &Shm) {
+        from.connect(peer, PeerName(peer.0.into()), &self.address(to, from)).unwrap();
+    }
+
+    fn sender(self, name: u32, owner: &Shm) -> Shm {
+        let mut sender = open(name);
+        self.connect(&mut sender, OWNER, owner);
+        sender
+    }
+
+    /// As many as there are rings, each with one.
+    fn tenants(self, owner: &mut Shm) -> Vec<Shm> {
+        let tenant = |name| {
+            let mut sender = self.sender(name, owner);
+            (0..20).for_each(|byte| send(&mut sender, byte).unwrap());
+            assert!(sender.sends_in_line(OWNER));
+            sender
+        };
+        (0..RINGS as u32).map(tenant).collect()
+    }
+}
+
+fn open(name: u32) -> Shm {
+    Shm::open(PeerName(name.into()), "here").unwrap()
+}
+
+fn send(sender: &mut Shm, byte: u8) -> Result<(), SendError> {
+    sender.send_with(OWNER, 1, |frame| {
+        frame[0] = byte;
+        1
+    })
+}
+
+fn poll(owner: &mut Shm) -> Vec<Heard> {
+    let mut ear = Ear::default();
+    owner.poll(&mut ear);
+    ear.0
+}
+
+/// Its lifelines go, and it writes no marker.
+fn die(mut sender: Shm) {
+    std::mem::forget(std::mem::take(&mut sender.links));
+}
+
+/// A process that lives until this is dropped.
+struct Child(Pid);
+
+impl Child {
+    fn start(work: impl FnOnce()) -> Self {
+        // SAFETY: the test harness's other threads are waiting, and hold no lock.
+        match unsafe { fork() }.unwrap() {
+            ForkResult::Parent { child } => Self(child),
+            ForkResult::Child => {
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                    std::process::abort();
+                }
+                loop {
+                    pause();
+                }
+            }
+        }
+    }
+
+    /// Also gives what `work` returned, once it has.
+    fn report(work: impl FnOnce() -> Vec<u8>) -> (Self, Vec<u8>) {
+        let (mut reader, mut writer) = io::pipe().unwrap();
+        let child = Self::start(move || writer.write_all(&work()).unwrap());
+        let mut report = Vec::new();
+        reader.read_to_end(&mut report).unwrap();
+        (child, report)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        kill(self.0, Signal::SIGKILL).unwrap();
+        waitpid(self.0, None).unwrap();
+    }
+}
+
+#[test]
+#[serial]
+fn one_poll_hears_any_quiet_ring() {
+    for way in WAYS {
+        let mut owner = open(OWNER.0);
+        for (name, sender) in (0..).zip(&mut way.tenants(&mut owner)) {
+            (0..3 * REVIEW_POLLS + name).for_each(|_| _ = poll(&mut owner));
+            send(sender, 77).unwrap();
+            assert_eq!(poll(&mut owner), [Heard::Frame(name, 77)]);
+        }
+    }
+}
+
+#[test]
+#[serial]
+fn senders_that_die_in_mid_frame_cost_the_next_one_poll() {
+    for way in WAYS {
+        let mut owner = open(OWNER.0);
+        let mut healthy = way.sender(0, &owner);
+        for round in 0..3 {
+            // More than the data area holds.
+            for name in 1..10 {
+                let mut sender = way.sender(name, &owner);
+                let write = || sender.send_with(OWNER, mailbox::FRAME_LIMIT, |_| resume_unwind(Box::new(())));
+                _ = catch_unwind(AssertUnwindSafe(write));
+                die(sender);
+            }
+            assert_eq!(poll(&mut owner), []);
+            healthy
+                .send_with(OWNER, mailbox::FRAME_LIMIT, |frame| frame.iter_mut().map(|b| *b = round).count())
+                .unwrap();
+            assert_eq!(poll(&mut owner), [Heard::Frame(0, round)]);
+        }
+    }
+}
+
+#[test]
+#[serial]
+fn the_rings_of_dead_senders_come_back_with_their_frames() {
+    for way in WAYS {
+        let mut owner = open(OWNER.0);
+        let mut half_way = way.sender(50, &owner);
+        let mut tenants = way.tenants(&mut owner);
+        drop(tenants.pop());
+        let mut heard = Vec::new();
+        while half_way.links.get_mut(OWNER).unwrap().mailbox.take_ring().is_none() {
+            heard.extend(poll(&mut owner));
+        }
+        tenants.into_iter().chain([half_way]).for_each(die);
+        std::thread::sleep(receiver::SWEEP_PERIOD);
+
+        let mut heirs: Vec<_> = (10..10 + RINGS as u32).map(|name| way.sender(name, &owner)).collect();
+        for byte in 0..40 {
+            heirs.iter_mut().for_each(|heir| send(heir, byte).unwrap());
+            heard.extend(poll(&mut owner));
+        }
+        assert!(heirs.iter_mut().all(|heir| heir.sends_in_line(OWNER)));
+        for (name, count) in (0..RINGS as u32).flat_map(|index| [(index, 20), (10 + index, 40)]) {
+            let from_it = heard.iter().filter(|heard| matches!(heard, Heard::Frame(from, _) if *from == name));
+            assert!(from_it.eq(&(0..count).map(|byte| Heard::Frame(name, byte)).collect::<Vec<_>>()), "from {name}");
+        }
+    }
+}
+
+#[test]
+#[serial]
+fn a_peers_last_frames_come_before_its_failure() {
+    for (way, rings_taken) in WAYS.into_iter().flat_map(|way| [(way, false), (way, true)]) {
+        let mut owner = open(OWNER.0);
+        let _tenants = rings_taken.then(|| way.tenants(&mut owner));
+        while !poll(&mut owner).is_empty() {}
+        let mut sender = way.sender(7, &owner);
+        way.connect(&mut owner, PeerId(7), &sender);
+        (0..=255).for_each(|byte| send(&mut sender, byte).unwrap());
+        owner.check(PeerId(7));
+        die(sender);
+        owner.check(PeerId(7));
+        let expected: Vec<_> = (0..=255).map(|byte| Heard::Frame(7, byte)).chain([Heard::Failure(7)]).collect();
+        assert_eq!(poll(&mut owner), expected);
+    }
+}
+
+#[test]
+#[serial]
+fn a_peer_that_has_ended_is_refused_though_its_child_and_its_peers_live() {
+    for way in WAYS {
+        let (owner, mut late) = (open(OWNER.0), open(1));
+        let (_early, address) = (way.sender(0, &owner), way.address(&owner, &late));
+        let _child = Child::report(Vec::new);
+        drop(owner);
+        assert_eq!(late.connect(OWNER, PeerName(99), &address), Err(Unreachable("it has ended".into())));
+    }
+}
+
+#[test]
+#[serial]
+fn a_stopped_peer_is_waited_for_and_a_killed_one_is_not() {
+    let [mut patient, mut bereaved, mut neighbour] = [0, 1, 2].map(open);
+    let (child, addresses) = Child::report(|| {
+        let owner = Box::leak(Box::new(open(OWNER.0)));
+        WAYS.map(|way| way.address(owner, &patient)).concat()
+    });
+    let (near, far) = addresses.split_at(addresses.len() / 2);
+    let stop = || {
+        kill(child.0, Signal::SIGSTOP).unwrap();
+        waitpid(child.0, Some(WaitPidFlag::WUNTRACED)).unwrap();
+    };
+    stop();
+    neighbour.connect(OWNER, PeerName(99), near).unwrap();
+    assert_eq!(send(&mut neighbour, 0), Ok(()));
+
+    patient.connect(OWNER, PeerName(99), far).unwrap();
+    patient.check(OWNER);
+    assert_eq!((send(&mut patient, 0), poll(&mut patient)), (Err(SendError::Full), vec![]));
+    kill(child.0, Signal::SIGCONT).unwrap();
+    while send(&mut patient, 0) == Err(SendError::Full) {}
+    assert_eq!(send(&mut patient, 1), Ok(()));
+
+    stop();
+    bereaved.connect(OWNER, PeerName(99), far).unwrap();
+    drop(child);
+    while send(&mut bereaved, 0) == Err(SendError::Full) {}
+    patient.check(OWNER);
+    assert_eq!([poll(&mut bereaved), poll(&mut patient)], [[Heard::Failure(99)], [Heard::Failure(99)]]);
+}
+
+#[test]
+#[serial]
+fn a_memfd_goes_only_to_this_user_and_only_for_its_key() {
+    let given = Arc::default();
+    let server = Server::start(memfd::create(4096).unwrap(), 7, Arc::clone(&given)).unwrap();
+    let ask = |key, patience| Request::new(server.number(), key).unwrap().answer(patience);
+    assert!(ask(8, Duration::from_millis(50)).unwrap().is_none());
+    // Only root can be two users.
+    if Uid::current().is_root() {
+        let (_child, report) = Child::report(|| match setuid(Uid::from_raw(1)) {
+            Ok(()) => ask(7, Duration::MAX).unwrap_err().kind().to_string().into(),
+            Err(_) => "alone in its user namespace".into(),
+        });
+        assert!([&b"permission denied"[..], b"alone in its user namespace"].contains(&&report[..]));
+    }
+    assert!(!given.load(std::sync::atomic::Ordering::SeqCst));
+    assert!(ask(7, Duration::MAX).unwrap().unwrap().set_len(0).is_err(), "a peer could cause SIGBUS");
+}
+
+#[test]
+#[serial]
+fn a_link_holds_no_descriptor() {
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let (owner, mut sender) = (open(OWNER.0), open(0));
+    let before = descriptors();
+    (0..256).for_each(|peer| Way::Socket.connect(&mut sender, PeerId(peer), &owner));
+    assert_eq!(descriptors(), before);
+}
+
+#[test]
+#[serial]
+fn the_segments_of_peers_that_have_ended_are_let_go() {
+    let mut parent = open(0);
+    let segments = [1, 2, 3, 4, 5, 6].map(|name| {
+        let child = open(name);
+        Way::Segment.connect(&mut parent, PeerId(name), &child);
+        child.access.segment()
+    });
+    assert_eq!(segments.map(sysv::is_gone), [true, true, true, true, true, false]);
+}
