@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 /// The widest store that every processor has. `memcpy` may store twice or out of order, which the card forbids.
 #[cfg(target_arch = "x86_64")]
 type Word = std::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 type Word = u64;
 
 /// libmlx5 gives one register to several queue pairs of a context, which must then take turns between its halves.
@@ -75,10 +75,31 @@ unsafe fn copy_start(from: *const u8, to: *mut u8) {
 
 /// # Safety
 /// Each must point at a whole, aligned block.
+#[cfg(not(target_arch = "aarch64"))]
 #[inline(always)]
 unsafe fn copy_block(from: *const u8, to: *mut u8) {
     for word in 0..MLX5_SEND_WQE_BB / size_of::<Word>() {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<Word>().add(word).write_volatile(from.cast::<Word>().add(word).read()) }
+    }
+}
+
+/// One store, because many Arm cores do not combine several, and the card then fetches the request itself.
+///
+/// # Safety
+/// Each must point at a whole, aligned block.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn copy_block(from: *const u8, to: *mut u8) {
+    // SAFETY: the caller's promise. The intrinsics are not volatile, so the compiler could split or drop their store.
+    unsafe {
+        std::arch::asm!(
+            "ld4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{from}]",
+            "st4 {{v0.2d, v1.2d, v2.2d, v3.2d}}, [{to}]",
+            from = in(reg) from,
+            to = in(reg) to,
+            out("v0") _, out("v1") _, out("v2") _, out("v3") _,
+            options(nostack, preserves_flags),
+        )
     }
 }
