@@ -10,6 +10,7 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum};
 
 use crate::card::faults::{Plan, probability};
+use crate::card::query::MAX_READS;
 use crate::card::rules::Rule;
 
 /// Runs a command with software ConnectX-5 cards present. See docs/hca-model.md.
@@ -17,7 +18,7 @@ use crate::card::rules::Rule;
 #[command(name = "run")]
 pub struct Options {
     /// Adds a device: any of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=BYTES, max-msg=SIZE, rate=GBPS,
-    /// cpus=FIRST-LAST, fabric=N, subnet=N, lid=N, sm-lid=N and tclass=N, joined by commas
+    /// cpus=FIRST-LAST, fabric=N, subnet=N, lid=N, sm-lid=N, dc-reads=N and tclass=N, joined by commas
     #[arg(long = "device", value_name = "SPEC", value_parser = DeviceSpec::parse, default_value = "ib")]
     pub devices: Vec<DeviceSpec>,
     /// Limits the memory that each process may register
@@ -64,6 +65,8 @@ pub struct DeviceSpec {
     pub roce: bool,
     pub down: bool,
     pub dc: bool,
+    /// How many reads a DCI may have in flight.
+    pub dc_reads: u8,
     pub blueflame: bool,
     pub grh_required: bool,
     pub mtu: u64,
@@ -110,6 +113,7 @@ impl DeviceSpec {
             roce: false,
             down: false,
             dc: true,
+            dc_reads: MAX_READS,
             blueflame: true,
             grh_required: false,
             mtu: 0,
@@ -147,6 +151,7 @@ impl DeviceSpec {
                 ("subnet", value) => subnet = Some(number("subnet", value, 0..=u8::MAX)?),
                 ("lid", value) => spec.lid = Some(number("lid", value, UNICAST_LIDS)?),
                 ("sm-lid", value) => spec.sm_lid = number("sm-lid", value, UNICAST_LIDS)?,
+                ("dc-reads", value) => spec.dc_reads = number("dc-reads", value, 1..=MAX_READS)?,
                 ("tclass", value) => spec.traffic_class = Some(number("tclass", value, 0..=u8::MAX)?),
                 ("rate", value) => match RATES.iter().find(|rate| rate.0 == value) {
                     Some(&(_, link)) => spec.link = link,
@@ -160,7 +165,7 @@ impl DeviceSpec {
                 _ => {
                     return Err(format!(
                         "'{word}' is none of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=, max-msg=, rate=, \
-                         cpus=, fabric=, subnet=, lid=, sm-lid= and tclass="
+                         cpus=, fabric=, subnet=, lid=, sm-lid=, dc-reads= and tclass="
                     ));
                 }
             }

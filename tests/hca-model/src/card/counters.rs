@@ -14,6 +14,7 @@ pub enum Counter {
     Qps,
     RcQpsCreated,
     UdQpsCreated,
+    UdQpsOnSharedRegisters,
     DcisCreated,
     DctsCreated,
     QpResets,

@@ -153,13 +153,17 @@ impl Card {
         self.devices[device].next_qpn += 1;
         let register_size = self.devices[device].register_size();
         let context = self.context_mut(command.context);
-        // The kernel gives the first QPs the last registers, one each. Register 0 has no BlueFlame buffer.
+        // The last registers serve one QP each, and go first. Register 0 has no BlueFlame buffer.
         let first_dedicated = context.static_registers - context.dedicated_registers;
-        let index = match context.qps_created.checked_sub(context.dedicated_registers) {
-            _ if dynamic => driver.bfreg_index,
-            None => first_dedicated + context.qps_created,
-            Some(later) => 1 + later % (first_dedicated - 1),
+        let is_free = |&index: &u32| {
+            let register = context.registers.get(&context.uar.register_offset(false, index, register_size));
+            register.is_none_or(|register| register.is_unused())
         };
+        let dedicated =
+            if dynamic { Some(driver.bfreg_index) } else { (first_dedicated..context.static_registers).find(is_free) };
+        let index = dedicated.unwrap_or(1 + context.qps_created % (first_dedicated - 1));
+        self.count(command.context, Counter::UdQpsOnSharedRegisters, (kind == Kind::Ud && dedicated.is_none()).into());
+        let context = self.context_mut(command.context);
         context.qps_created += 1;
         let register = context.uar.register_offset(dynamic, index, register_size);
         let receive = ReceiveRing::new(driver.buf_addr, driver.rq_wqe_count, 1 << driver.rq_wqe_shift);

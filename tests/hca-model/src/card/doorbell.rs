@@ -32,6 +32,10 @@ impl Register {
         self.qps.sort_unstable();
     }
 
+    pub fn is_unused(&self) -> bool {
+        self.qps.is_empty()
+    }
+
     pub fn remove(&mut self, id: QpId) {
         self.qps.retain(|(_, other)| *other != id);
     }

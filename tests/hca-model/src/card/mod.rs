@@ -16,7 +16,7 @@ pub mod faults;
 mod locked;
 mod memory;
 mod qp;
-mod query;
+pub mod query;
 mod receive;
 mod reliable;
 mod requester;

@@ -129,6 +129,11 @@ impl Card {
         }
         check_mask(qp, to, mask)?;
         check_values(request, self.devices[id.0].spec.mtu)?;
+        // No attribute of the device gives this limit, so a program that exceeds it has broken no rule.
+        let reads = if mask & IBV_QP_MAX_QP_RD_ATOMIC != 0 { request.max_rd_atomic } else { 0 };
+        if qp.kind == Kind::Dci && reads > self.devices[id.0].spec.dc_reads {
+            return Err(Errno::INVAL.into());
+        }
         if mask & IBV_QP_AV != 0 {
             let address = Address::of_qp(&request.dest);
             if qp.kind == Kind::Rc {
