@@ -188,6 +188,7 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool
         .folder = ompi_process_info.job_session_dir,
         .size = ompi_process_info.num_procs,
         .local_rank = ompi_process_info.my_local_rank,
+        .local_size = (size_t)ompi_process_info.num_local_peers + 1,
         .spans_nodes = spans_nodes(),
         .crowded = (long)ompi_process_info.num_local_peers >= sysconf(_SC_NPROCESSORS_ONLN),
         .threaded = shim_threaded,

@@ -76,6 +76,7 @@ typedef struct RustmxJob {
   const char *folder;
   size_t size;
   size_t local_rank;
+  size_t local_size;
   bool spans_nodes;
   bool crowded;
   bool threaded;

@@ -3,7 +3,7 @@
 use crate::address::{Address, Gid, Network, WIRE_VERSION, datagram_key};
 use crate::patience::Patience;
 use crate::settings::GidEntry;
-use crate::{During, Error, Kind, Limits, LinkLayer, Port, Settings};
+use crate::{During, Error, Kind, Limits, Port, Settings};
 use if_addrs::IfAddr;
 use rustmx_transport::{PeerName, Unreachable};
 use rustmx_verbs_sys::abi::*;
@@ -41,14 +41,14 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
-        let context = Context::open(&port.device).during("open the device")?;
+        let context = port.context()?;
         let attributes = &port.attributes;
-        let GidEntry { index: gid_index, gid, network } = settings.choose_gid(&gid_table(&context, port))?;
+        let GidEntry { index: gid_index, gid, network } = settings.choose_gid(&port.gids)?;
         let partitions = (0..attributes.pkey_tbl_len)
             .filter_map(|index| Some((index, context.partition_key(port.number, index).ok()?)));
         let (partition_index, partition) = settings.choose_partition(partitions)?;
         let service_level = settings.choose_service_level(network)?;
-        let traffic_class = settings.choose_traffic_class(network)?;
+        let traffic_class = settings.choose_traffic_class(network, port.traffic_class())?;
         // On InfiniBand, another GID or a traffic class has an effect only if packets carry the global header.
         let global = network != Network::InfiniBand
             || attributes.flags & IBV_QPF_GRH_REQUIRED != 0
@@ -63,6 +63,7 @@ impl Adapter {
             reads: limits.reads.min(MOST_READS) as u8,
             global: global.into(),
             subnet_bits: if network == Network::InfiniBand { 64 } else { subnet_bits(gid) },
+            manager: if network == Network::InfiniBand { attributes.sm_lid } else { 0 }.into(),
             lid: attributes.lid.into(),
             partition: partition.into(),
             queue: 0.into(),
@@ -72,14 +73,6 @@ impl Adapter {
             name: name.0.into(),
             gid,
         };
-        tracing::info!(
-            "{} on {}: {network}, GID {gid_index} ({}), partition {partition:#06x}, service level {service_level}, \
-             traffic class {traffic_class}, MTU {}",
-            kind.name(),
-            port.name(),
-            gid.ip(),
-            port.mtu(),
-        );
         let (name, port) = (port.name().to_owned(), port.number);
         Ok(Self {
             kind,
@@ -94,6 +87,22 @@ impl Adapter {
             service_level,
             traffic_class,
         })
+    }
+
+    /// Tells those who ask what has been chosen.
+    pub fn announce(self) -> Self {
+        let Self { address, gid_index, service_level, traffic_class, .. } = &self;
+        tracing::info!(
+            "{} on {}: {}, GID {gid_index} ({}), partition {:#06x}, service level {service_level}, \
+             traffic class {traffic_class}, MTU {}",
+            self.kind.name(),
+            self.name,
+            address.network(),
+            address.gid.ip(),
+            address.partition.get(),
+            address.mtu_bytes(),
+        );
+        self
     }
 
     /// Checks the address that `connect` was given.
@@ -169,7 +178,17 @@ impl Adapter {
     }
 
     pub fn start_initiator(&self, pair: &QueuePair) -> io::Result<()> {
-        start(pair, self.attributes(&self.address), &[ON_PORT, IBV_QP_AV | IBV_QP_PATH_MTU, SENDING])
+        let mut attributes = self.attributes(&self.address);
+        start(pair, attributes, &[ON_PORT, IBV_QP_AV | IBV_QP_PATH_MTU])?;
+        // DC has a limit of its own on reads in flight, which the device's attributes do not give.
+        loop {
+            match pair.move_to(IBV_QPS_RTS, SENDING, attributes) {
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) && attributes.max_rd_atomic > 1 => {
+                    attributes.max_rd_atomic /= 2;
+                }
+                result => return result,
+            }
+        }
     }
 
     pub fn start_target(&self, pair: &QueuePair) -> io::Result<()> {
@@ -184,22 +203,6 @@ const SENDING: u32 = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_
 fn start(pair: &QueuePair, attributes: ibv_qp_attr, masks: &[u32]) -> io::Result<()> {
     let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
     states.into_iter().zip(masks).try_for_each(|(state, &mask)| pair.move_to(state, mask, attributes))
-}
-
-fn gid_table(context: &Context, port: &Port) -> Vec<GidEntry> {
-    let entry = |index| {
-        let gid = Gid(context.gid(port.number, index)?);
-        let network = match port.link_layer() {
-            LinkLayer::InfiniBand => Network::InfiniBand,
-            // A kernel that does not tell the type has only version 1.
-            LinkLayer::Ethernet => match port.read_sysfs(&format!("ports/{}/gid_attrs/types/{index}", port.number)) {
-                Some(kind) if kind == "RoCE v2" => Network::RoceV2,
-                _ => Network::RoceV1,
-            },
-        };
-        Some(GidEntry { index, gid, network })
-    };
-    (0..=u8::MAX).take(port.attributes.gid_tbl_len as usize).filter_map(entry).collect()
 }
 
 /// The netmask of the interface that has this address, or the usual one if this namespace cannot see it.

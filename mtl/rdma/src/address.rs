@@ -59,6 +59,8 @@ pub struct Address {
     pub global: u8,
     /// How many leading bits of `gid` name its subnet.
     pub subnet_bits: u8,
+    /// The LID of its subnet manager, or zero on RoCE.
+    pub manager: U16,
     pub lid: U16,
     pub partition: U16,
     /// The UD queue pair, or the DC target.
@@ -101,7 +103,7 @@ impl Address {
         128 << self.mtu
     }
 
-    fn network(&self) -> Network {
+    pub fn network(&self) -> Network {
         [Network::InfiniBand, Network::RoceV1, Network::RoceV2][usize::from(self.network)]
     }
 
@@ -126,6 +128,10 @@ impl Address {
             format!("it is on {}, and this port on {}", other.network(), self.network())
         } else if self.network() == Network::InfiniBand && !self.same_subnet(other) {
             format!("it is on another InfiniBand subnet (its GID is {}, ours {})", other.gid.ip(), self.gid.ip())
+        } else if self.manager != other.manager {
+            // Fabrics often keep the default prefix. Equal LIDs prove nothing, since most managers take the first.
+            let (theirs, ours) = (other.manager, self.manager);
+            format!("it is on another InfiniBand subnet (its subnet manager has LID {theirs}, ours {ours})")
         } else if self.gid.ip().is_ipv4() != other.gid.ip().is_ipv4() {
             format!(
                 "its GID {} and ours, {}, are of different IP versions; set a GID index",
@@ -159,6 +165,7 @@ pub mod tests {
             reads: 16,
             global: 0,
             subnet_bits: 64,
+            manager: 1.into(),
             lid: 1.into(),
             partition: 0xffff.into(),
             queue: (name as u32).into(),
@@ -186,6 +193,7 @@ pub mod tests {
         assert_eq!(refusal(example(Service::Ud, 2)), "it uses UD, and this end DC");
         assert_eq!(refusal(Address { network: 2, ..ours }), "it is on RoCE v2, and this port on InfiniBand");
         assert!(refusal(Address { gid: gid("fec0::2"), ..ours }).contains("another InfiniBand subnet"));
+        assert!(refusal(Address { manager: 2.into(), ..ours }).contains("manager has LID 2"));
         assert!(refusal(Address { partition: 0x8001.into(), ..ours }).contains("partition 0x8001"));
         assert!(refusal(Address { mtu: 3, ..ours }).contains("1024"));
         let limited = Address { partition: 0x7fff.into(), ..ours };

@@ -80,7 +80,7 @@ pub enum Signal {
 pub enum Ringer {
     /// All such queues of a context are used by one thread at a time.
     Foreground,
-    /// It may be rung at the same time as the others. It must be its context's first queue.
+    /// It may be rung at the same time as the others. It must be its open device's first queue.
     Background,
 }
 

@@ -11,6 +11,7 @@ mod datagram;
 mod dc;
 mod driver;
 mod kind;
+mod listing;
 mod lookup;
 mod patience;
 mod port;
@@ -19,16 +20,21 @@ mod rdma;
 mod registration;
 mod reliable;
 mod routes;
+mod scout;
 mod settings;
 mod ticker;
 mod ud;
 
 pub use kind::{Kind, Service};
+pub use listing::{Listing, Reach};
+pub use patience::Verdict;
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
 pub use rdma::{Glance, Rdma};
 pub use registration::expect_peers;
 pub use rustmx_memory::{memory_released, trust_memory_hooks, watch_memory_hooks};
+pub use scout::Scout;
 pub use settings::Settings;
+pub use ticker::TICK;
 
 /// Why something cannot be done, and the remedy where there is one, worded for users.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,10 +1,13 @@
 //! The ports of this machine, and what each can do.
 
+use crate::address::{Gid, Network};
+use crate::settings::GidEntry;
+use crate::ticker::lock;
 use crate::{During, Error, Kind, Service, Settings};
 use rustmx_verbs_sys::abi::*;
 use rustmx_verbs_sys::{CompletionQueue, Context, Device, Library, QueuePair, QueuePairSpec};
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortState {
@@ -52,9 +55,14 @@ pub struct Port {
     pub(crate) device: Device,
     pub(crate) number: u8,
     pub(crate) attributes: ibv_port_attr,
+    /// Empty unless it is active.
+    pub(crate) gids: Vec<GidEntry>,
+    pub(crate) place: u8,
     name: String,
     limits: Limits,
     dc_probe: OnceLock<Result<(), Error>>,
+    /// A context of the open device that its transports share, if they are to.
+    shared: Option<Arc<Mutex<Weak<Context>>>>,
 }
 
 /// Every port, usable or not, in the order of their names. The list is never empty.
@@ -83,6 +91,10 @@ pub fn ports(settings: &Settings) -> Result<Vec<Port>, Error> {
         tracing::info!("{trouble}");
     }
     ports.sort_by(|one, other| (one.name.len(), &one.name).cmp(&(other.name.len(), &other.name)));
+    for link_layer in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+        let alike = ports.iter_mut().filter(|port| port.link_layer() == link_layer);
+        alike.zip(0..=u8::MAX).for_each(|(port, place)| port.place = place);
+    }
     Ok(ports)
 }
 
@@ -101,9 +113,27 @@ fn ports_of(device: &Device) -> Result<Vec<Port>, Error> {
             registration_bytes: card.max_mr_size,
         };
         let name = format!("{}:{number}", device.name());
-        Ok(Port { device: device.clone(), number, attributes, name, limits, dc_probe: OnceLock::new() })
+        let (device, gids, dc_probe) = (device.clone(), Vec::new(), OnceLock::new());
+        let port = Port { device, number, attributes, gids, place: 0, name, limits, dc_probe, shared: None };
+        Ok(if port.state() == PortState::Active { Port { gids: gid_table(&context, &port), ..port } } else { port })
     };
     (1..=card.phys_port_cnt).map(port).collect()
+}
+
+fn gid_table(context: &Context, port: &Port) -> Vec<GidEntry> {
+    let entry = |index| {
+        let gid = Gid(context.gid(port.number, index)?);
+        let network = match port.link_layer() {
+            LinkLayer::InfiniBand => Network::InfiniBand,
+            // A kernel that does not tell the type has only version 1.
+            LinkLayer::Ethernet => match port.read_sysfs(&format!("ports/{}/gid_attrs/types/{index}", port.number)) {
+                Some(kind) if kind == "RoCE v2" => Network::RoceV2,
+                _ => Network::RoceV1,
+            },
+        };
+        Some(GidEntry { index, gid, network })
+    };
+    (0..=u8::MAX).take(port.attributes.gid_tbl_len as usize).filter_map(entry).collect()
 }
 
 impl Port {
@@ -132,6 +162,22 @@ impl Port {
         Some(lanes * speeds.get(self.attributes.active_speed.trailing_zeros() as usize)?)
     }
 
+    /// The rate by which ports are compared. One that has no code here is more likely new than slow.
+    pub fn assumed_mbps(&self) -> u32 {
+        self.rate_mbps().unwrap_or(100_000)
+    }
+
+    /// Whether it is a RoCE port that would use an address which no router passes, as one with no IP address does.
+    pub fn is_link_local(&self, settings: &Settings) -> bool {
+        let chosen = settings.choose_gid(&self.gids);
+        self.link_layer() == LinkLayer::Ethernet && chosen.is_ok_and(|entry| entry.gid.is_link_local())
+    }
+
+    /// The class that the site has set for all of the port's traffic, in a file that NVIDIA's drivers have.
+    pub(crate) fn traffic_class(&self) -> Option<u8> {
+        global_class(&self.read_sysfs(&format!("tc/{}/traffic_class", self.number))?)
+    }
+
     /// In bytes.
     pub fn mtu(&self) -> u32 {
         128 << self.attributes.active_mtu.clamp(1, 5)
@@ -153,7 +199,7 @@ impl Port {
     /// Says why `kind` cannot run here, and what to do about it.
     pub fn supports(&self, kind: Kind) -> Result<(), Error> {
         let reason = if !self.device.speaks_infiniband() {
-            "it is neither InfiniBand nor RoCE, which rustmx needs".into()
+            "it is neither InfiniBand nor RoCE, which rustmx needs; iWARP and EFA are not supported".into()
         } else if self.state() == PortState::Down {
             "the port is down; check its cable and switch, and on RoCE its network interface".into()
         } else if self.state() == PortState::Waiting {
@@ -172,6 +218,38 @@ impl Port {
             return Ok(());
         };
         Err(Error(reason).on(&self.name))
+    }
+
+    /// The same port, whose transports will share one open device and so its doorbell pages.
+    ///
+    /// Open at most one of RC and DC on it, and then UD and the scout. Their threads ring doorbells at the same time,
+    /// and only that few queue pairs are sure of a register each.
+    pub fn shared(&self) -> Self {
+        // These change how many registers libmlx5 gives out.
+        let resized =
+            ["MLX5_TOTAL_UUARS", "MLX5_NUM_LOW_LAT_UUARS"].iter().any(|name| std::env::var_os(name).is_some());
+        Self { shared: (!resized).then(Arc::default), ..self.clone() }
+    }
+
+    /// Queue pairs that keep a doorbell register each for UD and the scout. A device gives its first four one to
+    /// themselves, which DC's initiators would otherwise take.
+    pub(crate) fn reserve_registers(&self, context: &Arc<Context>) -> Result<Vec<Arc<QueuePair>>, Error> {
+        if self.shared.is_none() {
+            return Ok(Vec::new());
+        }
+        let completions = &CompletionQueue::new(context, 1).during("create a completion queue")?;
+        let spec = QueuePairSpec { completions, shared: None, sends: 1, receives: 0, inline: 0 };
+        (0..2).map(|_| QueuePair::new(IBV_QPT_UD, spec).during("create a queue pair")).collect()
+    }
+
+    pub(crate) fn context(&self) -> Result<Arc<Context>, Error> {
+        let mut first = self.shared.as_deref().map(lock);
+        if let Some(first) = first.as_deref().and_then(Weak::upgrade) {
+            return first.sibling().during("allocate a protection domain");
+        }
+        let context = Context::open(&self.device).during("open the device")?;
+        first.iter_mut().for_each(|first| **first = Arc::downgrade(&context));
+        Ok(context)
     }
 
     /// No public attribute tells of DC, so try to make an initiator.
@@ -195,6 +273,11 @@ impl fmt::Debug for Port {
     }
 }
 
+/// The file may also hold classes for single flows, one on a line.
+fn global_class(text: &str) -> Option<u8> {
+    text.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
+}
+
 /// The kernel writes a mask in hexadecimal, highest CPU first, with commas between words.
 fn cpus_in_mask(mask: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
@@ -214,6 +297,12 @@ mod tests {
         assert_eq!(cpus_in_mask("02,80000005"), Some(vec![0, 2, 31, 33]));
         assert_eq!(cpus_in_mask("00000000"), None);
         assert_eq!(cpus_in_mask("0-3"), None);
+    }
+
+    #[test]
+    fn only_a_global_class_counts() {
+        assert_eq!(global_class("Global tclass=96\nsrc_ip=10.0.0.1,tclass=8"), Some(96));
+        assert_eq!(["", "src_ip=10.0.0.1,tclass=8", "Global tclass=-1"].map(global_class), [None; 3]);
     }
 
     #[test]

@@ -7,13 +7,13 @@ use crate::driver::{mlx5::Mlx5, verbs::Verbs};
 use crate::rc::Rc;
 use crate::reliable::Reliable;
 use crate::ud::Ud;
-use crate::{Error, Kind, Port, Settings};
+use crate::{Error, Kind, Listing, Port, Settings};
 use rustmx_transport::{
     Exposure, PeerId, PeerName, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink, Transport,
     Unreachable,
 };
 
-/// One transport on one port. Each has a device context of its own, so a process may open any number.
+/// One transport on one port. A process may open any number.
 pub enum Rdma {
     RcMlx5(Box<Reliable<Rc<Mlx5>>>),
     DcMlx5(Box<Reliable<Dc>>),
@@ -48,14 +48,20 @@ impl Rdma {
     /// `name` is this process's own.
     pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
         port.supports(kind)?;
-        let open = |adapter| match kind {
+        let open = |adapter: Adapter| match kind {
             Kind::RcMlx5 => Rc::open(adapter).map(Self::RcMlx5),
-            Kind::DcMlx5 => Dc::open(adapter).map(Self::DcMlx5),
+            Kind::DcMlx5 => {
+                let _reserved = port.reserve_registers(&adapter.context)?;
+                Dc::open(adapter).map(Self::DcMlx5)
+            }
             Kind::UdMlx5 => Ud::open(adapter).map(Self::UdMlx5),
             Kind::RcVerbs => Rc::open(adapter).map(Self::RcVerbs),
             Kind::UdVerbs => Ud::open(adapter).map(Self::UdVerbs),
         };
-        Adapter::open(kind, port, name, settings).and_then(open).map_err(|error| error.on(port.name()))
+        Adapter::open(kind, port, name, settings)
+            .map(Adapter::announce)
+            .and_then(open)
+            .map_err(|error| error.on(port.name()))
     }
 
     pub fn kind(&self) -> Kind {
@@ -68,15 +74,9 @@ impl Rdma {
         }
     }
 
-    /// What [`Transport::connect`] would say of the address, without preparing anything. Both ends agree on it.
-    pub fn reaches(&self, address: &[u8]) -> Result<(), Error> {
-        self.local().reaches(&Address::parse(address)?)
-    }
-
-    /// Whether the address is on this port's own InfiniBand or IP subnet. Both ends get the same answer.
-    /// RoCE may be routed, so `connect` accepts other subnets too.
-    pub fn same_subnet(&self, address: &[u8]) -> bool {
-        Address::parse(address).is_ok_and(|address| self.local().same_subnet(&address))
+    /// What [`Transport::connect`] would answer for an endpoint that this one reaches. It prepares nothing.
+    pub fn route(&self, to: &Listing) -> Route {
+        dispatch!(self, transport => transport.route(&to.address))
     }
 
     /// The start of a poll, in the fewest instructions. It takes at most one frame, from the same peer as the last,
@@ -97,7 +97,7 @@ impl Rdma {
         dispatch!(self, transport => transport.send_with(to, len, fill))
     }
 
-    fn local(&self) -> &Address {
+    pub(crate) fn local(&self) -> &Address {
         dispatch!(self, transport => transport.local())
     }
 }

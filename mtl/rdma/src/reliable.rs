@@ -122,6 +122,19 @@ impl<W: Wiring> Reliable<W> {
         &self.station.adapter.address
     }
 
+    pub fn route(&self, address: &Address) -> Route {
+        let cached_from = if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM };
+        Route {
+            transport: self.station.adapter.kind.name(),
+            frame_limit: FRAME_LIMIT as u32,
+            min_piece: station::PIECE as u32,
+            eager_limit: EAGER_LIMIT,
+            reads: if self.local().reads.min(address.reads) == 0 { Reads::Never } else { Reads::From(cached_from) },
+            // Whoever names this transport alone wants even these messages to pass through the card.
+            same_process: false,
+        }
+    }
+
     /// Takes any frame that is not short, and now and then one that is.
     #[inline(never)]
     fn send_slowly(
@@ -231,16 +244,7 @@ impl<W: Wiring> Transport for Reliable<W> {
         let address = self.station.adapter.admit(name, address)?;
         let linked = self.station.link(&mut self.wiring, peer, &address).map(drop);
         linked.map_err(|error| self.station.adapter.unreachable(error))?;
-        let cached_from = if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM };
-        Ok(Route {
-            transport: self.station.adapter.kind.name(),
-            frame_limit: FRAME_LIMIT as u32,
-            min_piece: station::PIECE as u32,
-            eager_limit: EAGER_LIMIT,
-            reads: if self.local().reads.min(address.reads) == 0 { Reads::Never } else { Reads::From(cached_from) },
-            // Whoever names this transport alone wants even these messages to pass through the card.
-            same_process: false,
-        })
+        Ok(self.route(&address))
     }
 
     #[inline(always)]

@@ -73,10 +73,11 @@ impl Settings {
         up_to(if network == Network::InfiniBand { 15 } else { 7 }, "service level", self.service_level.unwrap_or(0))
     }
 
-    pub(crate) fn choose_traffic_class(&self, network: Network) -> Result<u8, Error> {
+    /// `of_site` is the class that has been set for the whole port, if any.
+    pub(crate) fn choose_traffic_class(&self, network: Network, of_site: Option<u8>) -> Result<u8, Error> {
         // DSCP 26 with ECN, which lossless RoCE networks commonly give to RDMA.
-        let usual = if network == Network::RoceV2 { 106 } else { 0 };
-        up_to(u8::MAX, "traffic class", self.traffic_class.unwrap_or(usual))
+        let usual = if network == Network::RoceV2 { of_site.unwrap_or(106) } else { 0 };
+        up_to(u8::MAX, "traffic class", self.traffic_class.unwrap_or(usual.into()))
     }
 }
 
@@ -139,7 +140,7 @@ mod tests {
         );
         assert_eq!(settings.choose_service_level(InfiniBand), Ok(8));
         assert!(settings.choose_service_level(RoceV2).unwrap_err().0.ends_with("0 to 7"));
-        assert!(settings.choose_traffic_class(RoceV2).unwrap_err().0.ends_with("0 to 255"));
+        assert!(settings.choose_traffic_class(RoceV2, Some(96)).unwrap_err().0.ends_with("0 to 255"));
     }
 
     #[test]

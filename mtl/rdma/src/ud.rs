@@ -130,6 +130,12 @@ impl<D: Driver> Ud<D> {
         &self.adapter.address
     }
 
+    pub fn route(&self, address: &Address) -> Route {
+        let frame_limit = protocol::frame_limit(self.local().mtu_bytes().min(address.mtu_bytes()) as u16) as u32;
+        let (transport, min_piece, eager_limit) = (self.adapter.kind.name(), frame_limit, EAGER_LIMIT);
+        Route { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false }
+    }
+
     #[inline(always)]
     pub fn glance(&mut self, sink: &mut impl Sink) -> Glance {
         if self.shared.attention.load(Relaxed) {
@@ -181,10 +187,8 @@ impl<D: Driver> Transport for Ud<D> {
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
         let address = self.adapter.admit(name, address)?;
         let connected = lock(&self.shared.endpoint).protocol.connect(peer, &address);
-        let frame_limit = connected.map_err(|error| self.adapter.unreachable(error))? as u32;
-        let transport = self.adapter.kind.name();
-        let (min_piece, eager_limit) = (frame_limit, EAGER_LIMIT);
-        Ok(Route { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false })
+        connected.map_err(|error| self.adapter.unreachable(error))?;
+        Ok(self.route(&address))
     }
 
     #[inline(never)]

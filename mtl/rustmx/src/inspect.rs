@@ -33,7 +33,10 @@ impl Router {
         Some(match *self.lanes.get(peer)? {
             Lane::Loopback => Loopback::NAME,
             Lane::Shm => Shm::NAME,
-            Lane::Rdma(endpoint) => self.rails.as_ref().ok()?.endpoints[usize::from(endpoint)].rdma.kind().name(),
+            Lane::Rdma(_) | Lane::Scouted => {
+                let rails = self.rails.as_ref().ok()?;
+                rails.endpoints[usize::from(rails.likely_pairs(peer).first()?.ours)].rdma.kind().name()
+            }
         })
     }
 }

@@ -16,12 +16,15 @@ mod address;
 mod endpoint;
 mod error;
 mod held;
+mod inquiry;
 mod inspect;
 mod pairing;
+mod plans;
 mod ports;
 mod rails;
 mod request;
 mod roster;
+mod scouting;
 // These two are public only through `internal`, but for `Settings`.
 #[allow(missing_docs)]
 mod router;

@@ -1,82 +1,171 @@
-//! Pairs this rank's RDMA endpoints with a peer's. Both ranks work out the same pairs, without a word between them.
+//! Ranks the pairs of this rank's RDMA endpoints and a peer's. Both ranks work out the same order, without a word
+//! between them.
 
-use rustmx_rdma::Service;
+use std::cmp::Reverse;
 
-/// How well one of our endpoints reaches one of the peer's. Both ends give the same answer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    None,
-    /// On another subnet, which may or may not be routed.
-    Routed,
-    Direct,
+use rustmx_rdma::{Listing, Reach, Service};
+use smallvec::SmallVec;
+
+use crate::ports::{MOST_RAILS, is_fast};
+
+/// What counts of an endpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct End {
+    service: Service,
+    place: u8,
+    mbps: u32,
 }
 
-/// Returns pairs of our index and the peer's, all of one service. The first is the lane, and the rest carry reads.
-/// The rank that `leads` has its order of preference followed.
-pub fn pair(
-    ours: &[Service],
-    theirs: &[Service],
-    leads: bool,
-    reach: impl Fn(usize, usize) -> Reach,
-) -> Vec<(usize, usize)> {
-    let (leader, follower) = if leads { (ours, theirs) } else { (theirs, ours) };
-    let as_ours = |(first, second): (usize, usize)| if leads { (first, second) } else { (second, first) };
-    for wanted in [Reach::Direct, Reach::Routed] {
-        let mut pairs: Vec<(usize, usize)> = Vec::new();
-        for (first, &service) in leader.iter().enumerate() {
-            if pairs.first().is_some_and(|lane| leader[lane.0] != service) {
-                continue;
-            }
-            let fits = |&second: &usize| {
-                let (our, their) = as_ours((first, second));
-                follower[second] == service && pairs.iter().all(|pair| pair.1 != second) && reach(our, their) == wanted
-            };
-            pairs.extend((0..follower.len()).find(fits).map(|second| (first, second)));
-        }
-        if !pairs.is_empty() {
-            return pairs.into_iter().map(as_ours).collect();
+impl From<&Listing> for End {
+    fn from(listing: &Listing) -> Self {
+        Self { service: listing.service(), place: listing.place(), mbps: listing.mbps() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pair {
+    /// Indices into each rank's endpoints.
+    pub ours: u8,
+    pub theirs: u8,
+    /// That of the slower end.
+    pub mbps: u32,
+    /// Tier 0 holds the fast pairs, tier 1 the fast among the rest, and so on. Link-local pairs have the last tiers.
+    pub tier: u8,
+    reach: Reach,
+}
+
+/// Every pair of the best service that may work, the best first. The rank that `leads` has its own order of endpoints
+/// followed, where nothing else tells.
+pub fn rank(ours: &[End], theirs: &[End], leads: bool, reach: impl Fn(usize, usize) -> Option<Reach>) -> Vec<Pair> {
+    let mut rest = Vec::new();
+    for (our, one) in (0..=u8::MAX).zip(ours) {
+        for (their, other) in (0..=u8::MAX).zip(theirs).filter(|(_, other)| other.service == one.service) {
+            let (mbps, reach) = (one.mbps.min(other.mbps), reach(our.into(), their.into()));
+            rest.extend(reach.map(|reach| Pair { ours: our, theirs: their, mbps, tier: 0, reach }));
         }
     }
-    Vec::new()
+    let service = |pair: &Pair| ours[usize::from(pair.ours)].service;
+    let leader_first = |pair: &Pair| if leads { (pair.ours, pair.theirs) } else { (pair.theirs, pair.ours) };
+    let places = |pair: &Pair| [ours[usize::from(pair.ours)].place, theirs[usize::from(pair.theirs)].place];
+    let mut ranked = Vec::new();
+    for tier in 0..=u8::MAX {
+        let mut pairs = take_fast(&mut rest);
+        let Some(chosen) = pairs.iter().min_by_key(|pair| leader_first(pair)).map(service) else { break };
+        pairs.retain(|pair| service(pair) == chosen);
+        rest.retain(|pair| service(pair) == chosen);
+        let peers = pairs.clone();
+        // Nodes that number their ports differently are still likely to have them in one order.
+        let ordinal = |pair: &Pair, side: usize| {
+            let earlier = |&place: &u8| peers.iter().any(|peer| places(peer)[side] == place);
+            (0..places(pair)[side]).filter(earlier).count()
+        };
+        pairs.sort_by_cached_key(|pair| {
+            let best_of_its_reach = peers.iter().filter(|peer| peer.reach == pair.reach).map(|peer| peer.mbps).max();
+            let ([one, other], skew) = (places(pair), ordinal(pair, 0).abs_diff(ordinal(pair, 1)));
+            (Reverse(best_of_its_reach), pair.reach, (one != other).then_some(skew), leader_first(pair))
+        });
+        ranked.extend(pairs.into_iter().map(|pair| Pair { tier, ..pair }));
+    }
+    ranked
+}
+
+fn take_fast(pairs: &mut Vec<Pair>) -> Vec<Pair> {
+    let merit = |pair: &Pair| (pair.reach != Reach::LinkLocal, pair.mbps);
+    let Some(best) = pairs.iter().map(merit).max() else { return Vec::new() };
+    pairs.extract_if(.., |pair| is_fast(merit(pair), best)).collect()
+}
+
+/// Picks from ranked pairs the lane, and then those of its tier that help with reads. No endpoint is in two.
+pub fn choose(ranked: impl IntoIterator<Item = Pair>) -> SmallVec<[Pair; MOST_RAILS]> {
+    let mut chosen = SmallVec::<[Pair; MOST_RAILS]>::new();
+    for pair in ranked {
+        if chosen.len() < MOST_RAILS && chosen.iter().all(|&taken| pair.goes_with(taken)) {
+            chosen.push(pair);
+        }
+    }
+    chosen
+}
+
+impl Pair {
+    pub fn goes_with(self, other: Self) -> bool {
+        self.tier == other.tier && self.ours != other.ours && self.theirs != other.theirs
+    }
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use Service::{Dc, Rc, Ud};
     use proptest::prelude::*;
 
-    /// Each endpoint is a service and a subnet. Subnets from 10 up are routed to each other.
-    fn between(ours: &[(Service, u8)], theirs: &[(Service, u8)], leads: bool) -> Vec<(usize, usize)> {
-        let services = |endpoints: &[(Service, u8)]| endpoints.iter().map(|endpoint| endpoint.0).collect::<Vec<_>>();
-        pair(&services(ours), &services(theirs), leads, |our, their| match (ours[our].1, theirs[their].1) {
-            (one, other) if one == other => Reach::Direct,
-            (10.., 10..) => Reach::Routed,
-            _ => Reach::None,
+    /// A service, a place, a rate and a subnet. Subnets from 10 up are routed to each other, and 0 is link-local.
+    type Port = (Service, u8, u32, u8);
+
+    fn ranked(ours: &[Port], theirs: &[Port], leads: bool) -> Vec<Pair> {
+        let ends = |ports: &[Port]| -> Vec<_> {
+            ports.iter().map(|&(service, place, mbps, _)| End { service, place, mbps }).collect()
+        };
+        rank(&ends(ours), &ends(theirs), leads, |our, their| match (ours[our].3, theirs[their].3) {
+            (0, 0) => Some(Reach::LinkLocal),
+            (one, other) if one == other => Some(Reach::Direct),
+            (10.., 10..) => Some(Reach::Routed),
+            _ => None,
         })
     }
 
+    /// The pairs between two nodes that each have two ports with one prefix.
+    pub fn two_by_two() -> Vec<Pair> {
+        let ports = [(Rc, 0, 100, 1), (Rc, 1, 100, 1)];
+        ranked(&ports, &ports, true)
+    }
+
+    fn between(ours: &[Port], theirs: &[Port]) -> Vec<(u8, u8)> {
+        choose(ranked(ours, theirs, true)).iter().map(|pair| (pair.ours, pair.theirs)).collect()
+    }
+
     #[test]
-    fn rails_are_paired_by_subnet() {
-        assert_eq!(between(&[(Rc, 10), (Rc, 11), (Ud, 10)], &[(Rc, 11), (Rc, 10), (Ud, 10)], true), [(0, 1), (1, 0)]);
-        assert_eq!(between(&[(Rc, 10)], &[(Rc, 12)], true), [(0, 0)]);
-        assert_eq!(between(&[(Rc, 1)], &[(Rc, 2)], true), []);
+    fn rails_are_paired_by_subnet_before_place() {
+        let ours = [(Rc, 0, 100, 10), (Rc, 1, 100, 11), (Ud, 0, 100, 10)];
+        assert_eq!(between(&ours, &[(Rc, 0, 100, 11), (Rc, 1, 100, 10), (Ud, 1, 100, 10)]), [(0, 1), (1, 0)]);
+        assert_eq!(between(&[(Rc, 0, 100, 10)], &[(Rc, 0, 100, 12)]), [(0, 0)]);
+        assert_eq!(between(&[(Rc, 0, 100, 1)], &[(Rc, 0, 100, 2)]), []);
+    }
+
+    #[test]
+    fn equal_places_are_paired_and_then_equal_ordinals() {
+        let on = |places: &[u8]| places.iter().map(|&place| (Rc, place, 100, 1)).collect::<Vec<_>>();
+        assert_eq!(between(&on(&[1, 0]), &on(&[0, 1])), [(0, 1), (1, 0)]);
+        assert_eq!(between(&on(&[0, 1]), &on(&[1, 2])), [(1, 0), (0, 1)]);
+        assert_eq!(between(&on(&[0, 1]), &on(&[3, 2])), [(0, 1), (1, 0)]);
+    }
+
+    #[test]
+    fn rate_comes_before_reach_and_link_local_last() {
+        let ours = [(Rc, 0, 400, 0), (Rc, 1, 25, 1), (Rc, 2, 100, 10)];
+        let order = ranked(&ours, &[ours[0], ours[1], (Rc, 2, 100, 11)], true);
+        assert_eq!(order.iter().map(|pair| (pair.ours, pair.tier)).collect::<Vec<_>>(), [(2, 0), (1, 1), (0, 2)]);
+        assert_eq!(choose(order).len(), 1);
     }
 
     #[test]
     fn a_peer_without_dc_is_reached_by_ud() {
-        assert_eq!(between(&[(Dc, 1), (Ud, 1)], &[(Ud, 1)], true), [(1, 0)]);
+        assert_eq!(between(&[(Dc, 0, 100, 1), (Ud, 0, 100, 1)], &[(Ud, 0, 100, 1)]), [(1, 0)]);
+    }
+
+    fn ports() -> impl Strategy<Value = Vec<Port>> {
+        use prop::sample::select;
+        let port = (select(&[Rc, Dc, Ud][..]), 0u8..4, select(&[25, 100, 200][..]), select(&[0, 1, 10, 11][..]));
+        prop::collection::vec(port, 0..10)
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn both_ends_find_the_same_pairs(
-            [one, other] in prop::array::uniform2(prop::collection::vec((prop::sample::select(&[Rc, Dc, Ud][..]), 8u8..12), 0..8)),
-        ) {
-            let mirrored: Vec<_> = between(&other, &one, false).into_iter().map(|(our, their)| (their, our)).collect();
-            prop_assert_eq!(between(&one, &other, true), mirrored);
+        fn both_ends_find_the_same_order(one in ports(), other in ports()) {
+            let mirror = |pair: Pair| Pair { ours: pair.theirs, theirs: pair.ours, ..pair };
+            let mirrored: Vec<_> = ranked(&other, &one, false).into_iter().map(mirror).collect();
+            prop_assert_eq!(ranked(&one, &other, true), mirrored);
         }
     }
 }

@@ -2,20 +2,26 @@
 
 use std::cmp::Reverse;
 
-use rustmx_rdma::{Kind, Port, PortState, Rdma, Service};
+use rustmx_rdma::{Kind, Port, PortState, Rdma, Scout, Service};
 
 use crate::router::Place;
 use crate::{Error, Settings};
 
 /// Up to this many ranks, a queue pair for each peer fits a card's cache, and RC is the fastest service.
-pub const RC_JOB_LIMIT: usize = 256;
+const RC_JOB_LIMIT: usize = 256;
+/// The most RC queue pairs that a node's ranks may need between them. Each takes four commands of the card's firmware,
+/// so many more would hold up the first all-to-all.
+const RC_NODE_LIMIT: usize = 4096;
 /// A message's key must hold one for each rail, and more ports than this outrun a core's memory bandwidth.
 pub const MOST_RAILS: usize = 4;
 
 /// The endpoints that were opened, best first, and why the first that should have opened did not.
 #[derive(Default)]
 pub struct Opened {
-    pub endpoints: Vec<(String, Rdma)>,
+    pub ports: Vec<Port>,
+    /// Each with its index in `ports`.
+    pub endpoints: Vec<(usize, Rdma)>,
+    pub scout: Option<Scout>,
     pub absences: Vec<String>,
 }
 
@@ -62,52 +68,75 @@ pub(crate) fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, E
         .collect())
 }
 
-/// What a port is worth to this rank. Nearness counts before speed.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Merit {
-    near: bool,
-    rate: Option<u32>,
+/// Whether a port or pair is worth using beside the best. Each is whether it is routable, and its rate.
+/// One under half the rate would add little, and is most likely a management network, which drops packets.
+pub fn is_fast((routable, mbps): (bool, u32), best: (bool, u32)) -> bool {
+    routable == best.0 && mbps >= best.1.div_ceil(2)
 }
 
-/// The indices of the ports to open, best first. The ranks of a node take turns among the equally good.
+/// What a port is worth to this rank.
+#[derive(Clone, Copy)]
+struct Merit {
+    routable: bool,
+    mbps: u32,
+    near: bool,
+}
+
+/// The indices of the ports to open, best first. Nearness counts only among the fast, and the ranks of a node take
+/// turns among the equally good. Slow ports are for peers that the fast ones do not reach.
 fn choose(merits: &[Merit], local_rank: usize) -> Vec<usize> {
+    let speed = |port: usize| (merits[port].routable, merits[port].mbps);
+    let common = (0..merits.len()).min_by_key(|&port| Reverse(speed(port))).expect("there is a port");
+    let worth = |port: usize| {
+        let fast = is_fast(speed(port), speed(common));
+        (fast, fast && merits[port].near, speed(port))
+    };
     let mut chosen: Vec<_> = (0..merits.len()).collect();
-    chosen.sort_by_key(|&port| Reverse(merits[port]));
-    let equals = chosen.iter().take_while(|&&port| merits[port] == merits[chosen[0]]).count();
+    chosen.sort_by_key(|&port| Reverse(worth(port)));
+    let equals = chosen.iter().take_while(|&&port| worth(port) == worth(chosen[0])).count();
     chosen[..equals].rotate_left(local_rank % equals);
     chosen.truncate(MOST_RAILS);
     // Rails may be separate fabrics, so two ranks that chose different ones could never meet without one in common.
-    let common = (0..merits.len()).min_by_key(|&port| Reverse(merits[port].rate)).expect("there is a port");
     if !chosen.contains(&common) {
         chosen[MOST_RAILS - 1] = common;
     }
     chosen
 }
 
-/// In order of preference.
-pub fn services(job_size: usize) -> [Service; 3] {
-    if job_size <= RC_JOB_LIMIT {
-        [Service::Rc, Service::Dc, Service::Ud]
+/// The services in order of preference, and the one besides UD that is opened even behind a better.
+fn services(place: &Place) -> ([Service; 3], Option<Service>) {
+    if place.job_size > RC_JOB_LIMIT {
+        ([Service::Dc, Service::Ud, Service::Rc], None)
+    } else if place.local_size * place.job_size.saturating_sub(place.local_size) > RC_NODE_LIMIT {
+        // A node of the job that has fewer ranks opens only RC.
+        ([Service::Dc, Service::Rc, Service::Ud], Some(Service::Rc))
     } else {
-        [Service::Dc, Service::Ud, Service::Rc]
+        ([Service::Rc, Service::Dc, Service::Ud], None)
     }
 }
 
 /// Opens each port's best service, and UD beside it: every card has UD, so any two nodes have a service in common.
 pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
     let cpu = rustix::thread::sched_getcpu();
-    let merit =
-        |port: &Port| Merit { near: port.local_cpus().is_none_or(|cpus| cpus.contains(&cpu)), rate: port.rate_mbps() };
+    let merit = |port: &Port| Merit {
+        routable: !port.is_link_local(&settings.rdma),
+        mbps: port.assumed_mbps(),
+        near: port.local_cpus().is_none_or(|cpus| cpus.contains(&cpu)),
+    };
     let merits: Vec<_> = ports.iter().map(merit).collect();
     let ports: Vec<_> = choose(&merits, place.local_rank).into_iter().map(|port| &ports[port]).collect();
+    let shared: Vec<_> = ports.iter().map(|port| port.shared()).collect();
     let mut opened = Opened::default();
     let mut served = vec![false; ports.len()];
-    for service in services(place.job_size) {
-        for (port, served) in ports.iter().zip(&mut served) {
+    let (services, spare) = services(place);
+    for service in services {
+        for (index, served) in served.iter_mut().enumerate() {
+            let is_extra = *served && service != Service::Ud;
             // A service that the user lists is wanted even behind a better one, for peers that lack that.
-            if *served && service != Service::Ud && settings.transports.is_none() {
+            if is_extra && settings.transports.is_none() && spare != Some(service) {
                 continue;
             }
+            let port = if is_extra { ports[index] } else { &shared[index] };
             // The mlx5 driver comes before plain verbs.
             let kinds = Kind::ALL.into_iter().filter(|kind| kind.service() == service && settings.allows(kind.name()));
             for kind in kinds {
@@ -119,7 +148,7 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
                             port.name(),
                             place.job_size
                         );
-                        opened.endpoints.push((port.name().into(), endpoint));
+                        opened.endpoints.push((index, endpoint));
                         *served = true;
                         break;
                     }
@@ -134,6 +163,12 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
             }
         }
     }
+    // A rank with one port has no choice to make, but its peers on other nodes may have.
+    if !opened.endpoints.is_empty() && (ports.len() > 1 || place.spans_nodes) {
+        opened.open_scout(shared, &served, settings, place);
+    } else {
+        opened.ports = shared;
+    }
     // The job goes on, but slower than its ports allow. A node's ranks share their limits, so one speaks for all.
     if let Some(fault) = opened.absences.first().filter(|_| place.spans_nodes && place.local_rank == 0)
         && !opened.endpoints.is_empty()
@@ -143,18 +178,39 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
     opened
 }
 
+impl Opened {
+    /// Leaves out the ports on which nothing has opened, since the scout would fail there too.
+    fn open_scout(&mut self, ports: Vec<Port>, served: &[bool], settings: &Settings, place: &Place) {
+        self.ports = ports.into_iter().zip(served).filter(|(_, served)| **served).map(|(port, _)| port).collect();
+        for (port, _) in &mut self.endpoints {
+            *port = served[..*port].iter().filter(|served| **served).count();
+        }
+        match Scout::open(&self.ports, place.name, &settings.rdma) {
+            Ok(scout) => self.scout = Some(scout),
+            Err(error) => self.absences.push(format!("ports will be paired untried, for want of a scout on {error}")),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn merits(ports: &[(bool, u32)]) -> Vec<Merit> {
-        ports.iter().map(|&(near, rate)| Merit { near, rate: Some(rate) }).collect()
+        ports.iter().map(|&(near, rate)| Merit { routable: true, mbps: rate, near }).collect()
     }
 
     #[test]
-    fn near_ports_come_first_and_then_fast_ones() {
+    fn near_ports_come_first_among_the_fast() {
         let ports = merits(&[(false, 200), (true, 25), (true, 100), (true, 100)]);
-        assert_eq!([0, 1, 2].map(|rank| choose(&ports, rank)), [[2, 3, 1, 0], [3, 2, 1, 0], [2, 3, 1, 0]]);
+        assert_eq!([0, 1, 2].map(|rank| choose(&ports, rank)), [[2, 3, 0, 1], [3, 2, 0, 1], [2, 3, 0, 1]]);
+    }
+
+    #[test]
+    fn ports_with_no_ip_address_do_not_crowd_out_one_that_has() {
+        let mut ports = vec![Merit { routable: false, mbps: 400, near: true }; 4];
+        ports.extend(merits(&[(false, 25)]));
+        assert_eq!(choose(&ports, 1), [4, 0, 1, 2]);
     }
 
     #[test]

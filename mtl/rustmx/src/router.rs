@@ -18,6 +18,8 @@ pub struct Place {
     pub job_size: usize,
     /// Among the job's ranks on this node.
     pub local_rank: usize,
+    /// How many of those there are, or 1 if that is unknown.
+    pub local_size: usize,
     pub spans_nodes: bool,
     /// The node has more of the job's ranks than cores.
     pub crowded: bool,
@@ -35,6 +37,7 @@ impl Place {
             node: node.into(),
             job_size,
             local_rank: 0,
+            local_size: 1,
             spans_nodes: false,
             crowded: false,
             watch_memory: None,
@@ -49,6 +52,8 @@ pub(crate) enum Lane {
     Shm,
     /// The index of an endpoint.
     Rdma(u8),
+    /// RDMA, on an endpoint that was not settled when we last looked.
+    Scouted,
 }
 
 pub struct Router {
@@ -102,18 +107,27 @@ impl Router {
             return local;
         }
         let rails = self.rails.as_mut().map_err(|why| why.clone());
-        let lane = rails.and_then(|rails| rails.connect(peer.0, peer.1, entries));
-        let (endpoint, route) = lane.map_err(|why| refusals.push(format!("RDMA: {why}"))).ok()?;
-        Some((Lane::Rdma(endpoint), route))
+        let lane = rails.and_then(|rails| {
+            let route = rails.connect(peer.0, peer.1, entries)?;
+            Ok((rails.lane(peer.0).map_or(Lane::Scouted, Lane::Rdma), route))
+        });
+        lane.map_err(|why| refusals.push(format!("RDMA: {why}"))).ok()
     }
 
     #[inline(never)]
-    fn send_to_self(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+    fn send_slowly(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        if let (Some(lane @ Lane::Scouted), Ok(rails)) = (self.lanes.get_mut(to), &mut self.rails) {
+            let endpoint = rails.lane(to)?;
+            *lane = Lane::Rdma(endpoint);
+            // Behind a pointer, so that the transports' sends are not compiled again for every caller.
+            let mut fill = Some(fill);
+            return rails.send_first(endpoint, to, len, &mut |space| fill.take().map_or(0, |fill| fill(space)));
+        }
         self.loopback.as_mut().ok_or(SendError::PeerFailed)?.send_with(to, len, fill)
     }
 
     fn rdma_lane(&mut self, peer: PeerId) -> Option<&mut Rails> {
-        self.rails.as_mut().ok().filter(|_| matches!(self.lanes.get(peer), Some(Lane::Rdma(_))))
+        self.rails.as_mut().ok().filter(|_| matches!(self.lanes.get(peer), Some(Lane::Rdma(_) | Lane::Scouted)))
     }
 }
 
@@ -131,7 +145,7 @@ fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String
     }
     let opened = ports::open(ports, settings, place);
     if !opened.endpoints.is_empty() {
-        return Ok(Ok(Rails::new(place.name, opened.endpoints)));
+        return Ok(Ok(Rails::new(place.name, opened)));
     }
     // A port that is usable but will not open has most likely been given a wrong value.
     let why = opened.absences.join("; ");
@@ -198,7 +212,7 @@ impl Transport for Router {
             (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => {
                 rails.endpoints[usize::from(endpoint)].rdma.send_with(to, len, fill)
             }
-            _ => self.send_to_self(to, len, fill),
+            _ => self.send_slowly(to, len, fill),
         }
     }
 
@@ -284,7 +298,7 @@ impl Transport for Router {
     fn check(&mut self, peer: PeerId) {
         match (self.lanes.get(peer), &mut self.shm, &mut self.rails) {
             (Some(Lane::Shm), Some(shm), _) => shm.check(peer),
-            (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.check(peer),
+            (Some(Lane::Rdma(_) | Lane::Scouted), _, Ok(rails)) => rails.check(peer),
             _ => {}
         }
     }

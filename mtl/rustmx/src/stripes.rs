@@ -1,11 +1,13 @@
 //! Spreads a long remote read over the rails to its peer, and reissues a part whose rail fails.
 #![allow(unsafe_code)]
 
+use hashbrown::HashMap;
 use rustmx_rdma::Rdma;
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, Sink, Transport};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use crate::plans::Rail;
 use crate::ports::MOST_RAILS;
 use crate::rails::Rails;
 
@@ -21,21 +23,33 @@ pub struct Stripes {
     reads: Slab<Read>,
     parts: Slab<Part>,
     news: Vec<(usize, Result<(), ReadFailed>)>,
+    /// Reads that wait for their peer's rails to be settled, each as one part.
+    held: HashMap<PeerId, Vec<Part>>,
 }
+
+/// Each with the number of the peer's endpoint that made it.
+type Keys = SmallVec<[(u8, RemoteKey); MOST_RAILS]>;
 
 struct Read {
     peer: PeerId,
     token: ReadToken,
-    /// By pair. Emptied when a part fails on that pair.
-    keys: [RemoteKey; MOST_RAILS],
+    /// A key is removed when a part fails with it.
+    keys: Keys,
     unfinished: usize,
     result: Result<(), ReadFailed>,
+}
+
+impl Read {
+    fn key_for(&self, rail: &Rail) -> Option<&[u8]> {
+        self.keys.iter().find(|(endpoint, _)| *endpoint == rail.pair.theirs).map(|(_, key)| &key[..])
+    }
 }
 
 #[derive(Clone, Copy)]
 struct Part {
     read: usize,
-    pair: usize,
+    /// Its place in the peer's plan.
+    rail: usize,
     offset: usize,
     into: Region,
 }
@@ -51,30 +65,47 @@ impl Stripes {
     }
 }
 
-/// A key is one for each pair in turn, each behind its length, which is zero if the pair is not to be used.
-fn split_key(mut bytes: &[u8]) -> Option<[RemoteKey; MOST_RAILS]> {
-    let mut keys: [RemoteKey; MOST_RAILS] = Default::default();
-    for key in &mut keys {
-        let Some((&len, rest)) = bytes.split_first() else { break };
-        let (own, rest) = rest.split_at_checked(len.into())?;
-        (*key, bytes) = (own.into(), rest);
+/// A key is one for each endpoint, each behind the endpoint's number and its own length.
+fn split_key(mut bytes: &[u8]) -> Option<Keys> {
+    let mut keys = Keys::new();
+    while let [endpoint, len, rest @ ..] = bytes {
+        let (own, rest) = rest.split_at_checked((*len).into())?;
+        keys.push((*endpoint, own.into()));
+        bytes = rest;
     }
-    bytes.is_empty().then_some(keys)
+    (bytes.is_empty() && keys.len() <= MOST_RAILS).then_some(keys)
+}
+
+/// Cuts `len` bytes in proportion to the rates, for as many of the first rails as are worth a part.
+fn shares(len: usize, rates: &[u32]) -> impl Iterator<Item = usize> {
+    let share = move |rates: &[u32], rate: u32| {
+        let total: u128 = rates.iter().copied().map(u128::from).sum();
+        (len as u128 * u128::from(rate)).div_ceil(total) as usize
+    };
+    let is_worthwhile = |rates: &&[u32]| rates.iter().all(|&rate| share(rates, rate) >= SHORTEST_PART);
+    let rates = (2..=rates.len()).rev().map(|count| &rates[..count]).find(is_worthwhile).unwrap_or(&rates[..1]);
+    rates.iter().scan(len, move |left, &rate| {
+        let part = share(rates, rate).next_multiple_of(PART_STEP).min(*left);
+        *left -= part;
+        Some(part)
+    })
 }
 
 impl Rails {
     /// # Safety
     /// As for `Transport::expose`.
     pub unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        // No offer can leave yet, and the engine asks again when one can.
+        self.lane(reader).ok()?;
         let (mut exposures, mut key) = (SmallVec::new(), RemoteKey::new());
-        for rail in self.pairs(reader).take((region.len / SHORTEST_PART).max(1)) {
-            let rdma = &mut self.endpoints[rail.endpoint()].rdma;
+        for pair in self.likely_pairs(reader).into_iter().take((region.len / SHORTEST_PART).max(1)) {
             // SAFETY: the caller's promise.
-            let exposed = rail.is_alive().then(|| unsafe { rdma.expose(reader, region) }).flatten();
-            let own = exposed.as_ref().map_or(&[][..], |(_, own)| own);
-            key.push(own.len() as u8);
-            key.extend_from_slice(own);
-            exposures.extend(exposed.map(|(exposure, _)| (rail.endpoint(), exposure)));
+            if let Some((exposure, own)) = unsafe { self.endpoints[usize::from(pair.ours)].rdma.expose(reader, region) }
+            {
+                key.extend([pair.ours, own.len() as u8]);
+                key.extend_from_slice(&own);
+                exposures.push((pair.ours.into(), exposure));
+            }
         }
         (!exposures.is_empty()).then(|| (Exposure(self.stripes.exposures.insert(exposures) as u64), key))
     }
@@ -98,39 +129,53 @@ impl Rails {
     ) -> Result<(), ReadFailed> {
         let keys = split_key(key).ok_or(ReadFailed)?;
         let read = self.stripes.reads.insert(Read { peer, token, keys, unfinished: 0, result: Ok(()) });
-        let pairs = self.usable_pairs(read);
-        if pairs.is_empty() {
-            self.stripes.reads.remove(read);
-            return Err(ReadFailed);
+        let whole = Part { read, rail: 0, offset, into };
+        if self.scouting.holds_reads(peer) {
+            self.stripes.held.entry(peer).or_default().push(whole);
+            return Ok(());
         }
-        let share = into.len.div_ceil(pairs.len()).next_multiple_of(PART_STEP).max(SHORTEST_PART);
-        for (start, pair) in (0..into.len).step_by(share).zip(pairs) {
-            self.stripes.reads[read].unfinished += 1;
-            self.issue(Part {
-                read,
-                pair,
-                offset: offset + start,
-                into: into.part(start, share.min(into.len - start)),
-            });
+        self.start(whole).map_err(|_| ReadFailed)
+    }
+
+    /// Returns how many have failed to start.
+    pub fn start_held_reads(&mut self, sink: &mut impl Sink) -> usize {
+        let free: Vec<_> = self.stripes.held.extract_if(|&peer, _| !self.scouting.holds_reads(peer)).collect();
+        let failures = free.into_iter().flat_map(|(_, reads)| reads).filter_map(|whole| self.start(whole).err());
+        failures.map(|token| sink.read_finished(token, Err(ReadFailed))).count()
+    }
+
+    /// If no rail can take it, ends the read and returns its token.
+    fn start(&mut self, whole: Part) -> Result<(), ReadToken> {
+        let rails = self.usable_rails(whole.read);
+        if rails.is_empty() {
+            return Err(self.stripes.reads.remove(whole.read).token);
+        }
+        let plan = self.plans.of(self.stripes.reads[whole.read].peer);
+        let rates: SmallVec<[u32; MOST_RAILS]> = rails.iter().map(|&rail| plan[rail].pair.mbps).collect();
+        let mut start = 0;
+        for (len, rail) in shares(whole.into.len, &rates).zip(rails) {
+            self.stripes.reads[whole.read].unfinished += 1;
+            self.issue(Part { rail, offset: whole.offset + start, into: whole.into.part(start, len), ..whole });
+            start += len;
         }
         Ok(())
     }
 
-    fn usable_pairs(&self, read: usize) -> SmallVec<[usize; MOST_RAILS]> {
+    fn usable_rails(&self, read: usize) -> SmallVec<[usize; MOST_RAILS]> {
         let read = &self.stripes.reads[read];
-        let rails = self.pairs(read.peer).zip(&read.keys).enumerate();
-        rails.filter(|(_, (rail, key))| rail.is_alive() && !key.is_empty()).map(|(pair, _)| pair).collect()
+        let rails = self.plans.of(read.peer).iter().enumerate();
+        rails.filter(|(_, rail)| rail.is_alive && read.key_for(rail).is_some()).map(|(place, _)| place).collect()
     }
 
     fn issue(&mut self, part: Part) {
         let token = ReadToken(self.stripes.parts.insert(part) as u64);
-        let rail = self.pairs(self.stripes.reads[part.read].peer).nth(part.pair).expect("a usable pair");
+        let rail = self.plans.of(self.stripes.reads[part.read].peer)[part.rail];
         self.warm(rail.endpoint());
         let read = &self.stripes.reads[part.read];
-        let rdma = &mut self.endpoints[rail.endpoint()].rdma;
+        let (rdma, key) = (&mut self.endpoints[rail.endpoint()].rdma, read.key_for(&rail).expect("a usable rail"));
         // SAFETY: the parts divide the target that `read` was lent, each is in flight on one rail at a time, and the
         // read is reported only when none is.
-        if let Err(failure) = unsafe { rdma.read(read.peer, &read.keys[part.pair], part.offset, part.into, token) } {
+        if let Err(failure) = unsafe { rdma.read(read.peer, key, part.offset, part.into, token) } {
             self.stripes.note(token, Err(failure));
         }
     }
@@ -140,9 +185,11 @@ impl Rails {
         while let Some((part, result)) = self.stripes.news.pop() {
             let part = self.stripes.parts.remove(part);
             if result.is_err() {
-                self.stripes.reads[part.read].keys[part.pair].clear();
-                if let Some(&pair) = self.usable_pairs(part.read).first() {
-                    self.issue(Part { pair, ..part });
+                let read = &mut self.stripes.reads[part.read];
+                let theirs = self.plans.of(read.peer)[part.rail].pair.theirs;
+                read.keys.retain(|(endpoint, _)| *endpoint != theirs);
+                if let Some(&rail) = self.usable_rails(part.read).first() {
+                    self.issue(Part { rail, ..part });
                     continue;
                 }
             }
@@ -162,10 +209,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_splits_by_pair_or_not_at_all() {
-        let keys = split_key(&[2, 7, 8, 0, 1, 9]).unwrap();
-        assert_eq!(keys.each_ref().map(|key| &key[..]), [&[7, 8][..], &[], &[9], &[]]);
-        assert_eq!(split_key(&[3, 7, 8]), None);
-        assert_eq!(split_key(&[0; MOST_RAILS + 1]), None);
+    fn a_key_splits_by_endpoint_or_not_at_all() {
+        let keys = split_key(&[5, 2, 7, 8, 0, 1, 9]).unwrap();
+        assert_eq!(keys[..], [(5, [7, 8][..].into()), (0, [9][..].into())]);
+        for bad in [&[0, 3, 7, 8][..], &[0, 1, 9, 4], &[0; 2 * MOST_RAILS + 2]] {
+            assert_eq!(split_key(bad), None);
+        }
+    }
+
+    #[test]
+    fn shares_follow_the_rates_and_none_is_short() {
+        let kib = |len: usize, rates: &[u32]| shares(len << 10, rates).map(|part| part >> 10).collect::<Vec<_>>();
+        assert_eq!(kib(3072, &[200, 100]), [2048, 1024]);
+        assert_eq!(kib(300, &[200, 100]), [300]);
+        assert_eq!(kib(300, &[100; 4]), [152, 148]);
+        for len in [1, SHORTEST_PART * 4, SHORTEST_PART * 7 + 1, usize::MAX / 2] {
+            let parts: Vec<_> = shares(len, &[u32::MAX, u32::MAX / 2, u32::MAX, u32::MAX - 9]).collect();
+            assert!(parts.iter().sum::<usize>() == len && !parts.contains(&0), "{parts:?}");
+        }
     }
 }

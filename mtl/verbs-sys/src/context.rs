@@ -2,11 +2,12 @@
 
 use crate::abi::*;
 use crate::{Handle, Library, check};
+use std::collections::VecDeque;
 use std::ffi::{CStr, OsStr, c_char};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 struct DeviceList {
     library: &'static Library,
@@ -49,7 +50,7 @@ impl Device {
         Path::new(text(&self.fields().ibdev_path))
     }
 
-    /// True for InfiniBand and RoCE, false for iWARP and others.
+    /// True for InfiniBand and RoCE, false for iWARP, EFA and others.
     pub fn speaks_infiniband(&self) -> bool {
         self.fields().transport_type == IBV_TRANSPORT_IB
     }
@@ -86,25 +87,63 @@ pub enum Event {
     Other,
 }
 
-/// An open device with one protection domain.
+/// An open device, which is closed with the last of its contexts.
+struct Opened {
+    library: &'static Library,
+    raw: Handle<ibv_context>,
+    opener: u32,
+    /// For each context, the events that another has taken from the kernel's one queue.
+    events: Mutex<Vec<VecDeque<Event>>>,
+}
+
+impl Opened {
+    fn events(&self) -> MutexGuard<'_, Vec<VecDeque<Event>>> {
+        self.events.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        if self.opener == std::process::id() {
+            // SAFETY: every context is gone, and so is all that was made from them.
+            unsafe { (self.library.verbs.ibv_close_device)(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// One protection domain on an open device.
 pub struct Context {
     pub(crate) library: &'static Library,
     pub(crate) raw: Handle<ibv_context>,
     pub(crate) domain: Handle<ibv_pd>,
-    opener: u32,
+    opened: Arc<Opened>,
+    /// Among the contexts of `opened`.
+    index: usize,
 }
 
 impl Context {
     pub fn open(device: &Device) -> io::Result<Arc<Self>> {
         let library = device.library();
-        // SAFETY: the device is alive, and the context is used only while it is open.
-        unsafe {
-            let raw = Handle::new((library.verbs.ibv_open_device)(device.as_ptr()))?;
-            let domain = Handle::new((library.verbs.ibv_alloc_pd)(raw.as_ptr())).inspect_err(|_| {
-                (library.verbs.ibv_close_device)(raw.as_ptr());
-            })?;
-            Ok(Arc::new(Self { library, raw, domain, opener: std::process::id() }))
-        }
+        // SAFETY: the device is alive.
+        let raw = Handle::new(unsafe { (library.verbs.ibv_open_device)(device.as_ptr()) })?;
+        Self::on(Arc::new(Opened { library, raw, opener: std::process::id(), events: Mutex::default() }))
+    }
+
+    /// Another on the same open device. They share its doorbell pages, of which a card has few.
+    pub fn sibling(&self) -> io::Result<Arc<Self>> {
+        Self::on(self.opened.clone())
+    }
+
+    fn on(opened: Arc<Opened>) -> io::Result<Arc<Self>> {
+        let (library, raw) = (opened.library, Handle(opened.raw.0));
+        // SAFETY: the device is open.
+        let domain = Handle::new(unsafe { (library.verbs.ibv_alloc_pd)(raw.as_ptr()) })?;
+        let index = {
+            let mut events = opened.events();
+            events.push(VecDeque::new());
+            events.len() - 1
+        };
+        Ok(Arc::new(Self { library, raw, domain, opened, index }))
     }
 
     pub fn library(&self) -> &'static Library {
@@ -113,7 +152,7 @@ impl Context {
 
     /// True in a forked child. It shares the parent's kernel objects, so it must not change or destroy them.
     pub fn is_inherited(&self) -> bool {
-        self.opener != std::process::id()
+        self.opened.opener != std::process::id()
     }
 
     /// Destroys an object, unless it is inherited.
@@ -162,15 +201,33 @@ impl Context {
         Ok(u16::from_be(key))
     }
 
-    /// Takes and acknowledges an event, waiting at most `milliseconds`. Only one thread may call this.
+    /// The device's next event, waiting at most `milliseconds`. Siblings each get all but [`Event::Other`].
     pub fn next_event(&self, milliseconds: i32) -> Option<Event> {
+        let kept = self.opened.events()[self.index].pop_front();
+        if kept.is_some() || !self.has_event(milliseconds) {
+            return kept;
+        }
+        // A sibling may have taken it since, and to ask for another would block.
+        let mut events = self.opened.events();
+        let Some(event) = self.has_event(0).then(|| self.take_event()).flatten() else {
+            return events[self.index].pop_front();
+        };
+        if event != Event::Other {
+            events.iter_mut().for_each(|queue| queue.push_back(event));
+        }
+        events[self.index].pop_front().or(Some(event))
+    }
+
+    fn has_event(&self, milliseconds: i32) -> bool {
         let mut wanted = libc::pollfd { fd: self.operations().async_fd, events: libc::POLLIN, revents: 0 };
+        // SAFETY: the argument is writable.
+        unsafe { libc::poll(&mut wanted, 1, milliseconds) == 1 }
+    }
+
+    fn take_event(&self) -> Option<Event> {
         let mut event = ibv_async_event::default();
-        // SAFETY: the arguments are writable, and libibverbs keeps an event's queue pair until it is acknowledged.
+        // SAFETY: the argument is writable, and libibverbs keeps an event's queue pair until it is acknowledged.
         unsafe {
-            if libc::poll(&mut wanted, 1, milliseconds) != 1 {
-                return None;
-            }
             check((self.library.verbs.ibv_get_async_event)(self.raw.as_ptr(), &mut event)).ok()?;
             let meaning = match event.event_type {
                 IBV_EVENT_QP_LAST_WQE_REACHED => Event::LastReceive((*(event.element as *const ibv_qp)).qp_num),
@@ -186,9 +243,6 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every object made from this context held a reference to it.
-        unsafe {
-            self.destroy(self.library.verbs.ibv_dealloc_pd, &self.domain);
-            self.destroy(self.library.verbs.ibv_close_device, &self.raw);
-        }
+        unsafe { self.destroy(self.library.verbs.ibv_dealloc_pd, &self.domain) }
     }
 }

@@ -21,6 +21,22 @@ model_tests! {
         }
     }
 
+    #[on("--device ib --device ib,no-dc")]
+    fn nodes_that_would_need_thousands_of_queue_pairs_use_dc() {
+        let of_200 = |local_size, devices| Node { job_size: 200, local_size, ..node(devices) };
+        assert_eq!(lane(of_200(20, &[0]), of_200(20, &[0])), Ok("rc_mlx5"));
+        assert_eq!(lane(of_200(96, &[0]), of_200(96, &[0])), Ok("dc_mlx5"));
+        assert_eq!(lane(of_200(96, &[0]), of_200(8, &[0])), Ok("rc_mlx5"));
+        assert_eq!(lane(of_200(96, &[0]), of_200(96, &[1])), Ok("rc_mlx5"));
+    }
+
+    #[on("--device ib,dc-reads=4")]
+    fn dc_opens_on_a_card_that_allows_it_fewer_reads_than_rc() {
+        let large = Node { job_size: 1000, ..node(&[0]) };
+        assert_eq!(lane(large, large), Ok("dc_mlx5"));
+        pass(&mut job(&[large; 2]), 0, 1, 2 << 20);
+    }
+
     // As after MPI_Comm_spawn.
     #[on("--device ib")]
     fn a_small_job_and_a_large_one_meet_on_ud() {

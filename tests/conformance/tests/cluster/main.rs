@@ -20,3 +20,4 @@ mod nodes;
 mod polling;
 mod rails;
 mod scale;
+mod wrong_port;

@@ -13,11 +13,12 @@ pub struct Node<'a> {
     pub transports: &'a str,
     pub job_size: usize,
     pub local_rank: usize,
+    pub local_size: usize,
     pub peer_timeout: &'a str,
 }
 
 pub fn node(devices: &[usize]) -> Node<'_> {
-    Node { devices, transports: "auto", job_size: 2, local_rank: 0, peer_timeout: "10m" }
+    Node { devices, transports: "auto", job_size: 2, local_rank: 0, local_size: 1, peer_timeout: "10m" }
 }
 
 impl Node<'_> {
@@ -28,7 +29,11 @@ impl Node<'_> {
         settings.set("transports", self.transports).unwrap();
         settings.set("peer_timeout", self.peer_timeout).unwrap();
         let alone = Place::new(PeerName(name), &format!("node{name}"), self.job_size);
-        Router::open(&settings, &Place { local_rank: self.local_rank, spans_nodes: true, ..alone }).unwrap()
+        Router::open(
+            &settings,
+            &Place { local_rank: self.local_rank, local_size: self.local_size, spans_nodes: true, ..alone },
+        )
+        .unwrap()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::job::{Job, name, port};
 use crate::launch::{ROCE, card_counter};
-use rustmx_rdma::{Kind, LinkLayer, PortState, Rdma, Settings, ports};
+use rustmx_rdma::{Kind, LinkLayer, Listing, PortState, Rdma, Reach, Settings, ports};
 use rustmx_transport::{PeerId, Transport};
 
 fn open(kind: Kind, index: usize) -> Rdma {
@@ -45,7 +45,9 @@ card_tests! {
             assert_eq!(connect(1).unwrap().transport, kind.name());
             assert!(connect(2).unwrap_err().starts_with("mlx5_0:1: it is on another InfiniBand subnet"));
             assert_eq!(connect(3).unwrap_err(), "mlx5_0:1: it is on RoCE v2, and this port on InfiniBand");
-            assert_eq!([0, 4, 5].map(|other| ends[3].same_subnet(&addresses[other])), [false, true, false]);
+            let listing = |index: usize| Listing::new(&ends[index], &port(index));
+            let reaches = [0, 4, 5].map(|other| listing(3).reach(&listing(other)).ok());
+            assert_eq!(reaches, [None, Some(Reach::Direct), Some(Reach::Routed)]);
         }
     }
 

@@ -1,0 +1,190 @@
+//! Finds out by echo which of our ports reach which of a peer's, since addresses cannot show it.
+//!
+//! Each port has a small UD queue pair that answers for as long as its rank runs. What is learnt is true of the two
+//! ports, whichever ranks use them, so it is kept by port.
+
+use crate::adapter::Adapter;
+use crate::address::Address;
+use crate::driver::verbs::Verbs;
+use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal, copy_of};
+use crate::ticker::{Ticker, lock};
+use crate::{Error, Kind, Listing, Port, Settings, Verdict, datagram};
+use hashbrown::HashMap;
+use rustmx_transport::PeerName;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Echoes that can wait on a port at once. More are lost and repeated.
+const SLOTS: u32 = 256;
+
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+struct Echo {
+    /// The receiver's token.
+    to: U64,
+    from: Address,
+    step: u8,
+}
+
+const REQUEST: u8 = 0;
+const REPLY: u8 = 1;
+/// Tells the replier too that both ways work, so that it need not ask.
+const CONFIRMATION: u8 = 2;
+
+pub struct Scout {
+    // Dropped first, which stops the thread.
+    _ticker: Ticker,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    ports: Vec<ScoutPort>,
+    /// By a remote port's GID and LID.
+    known: HashMap<([u8; 16], u16), Knowledge>,
+    /// Who has replied since we last looked.
+    replies: Vec<PeerName>,
+}
+
+/// A bit for each of our ports.
+#[derive(Clone, Copy, Default)]
+struct Knowledge {
+    reached: u8,
+    missed: u8,
+}
+
+struct ScoutPort {
+    // In this order, so that the queue pair goes before the buffers and the address handles that it uses.
+    queue: <Verbs as Driver>::Queue,
+    inbox: <Verbs as Driver>::OwnInbox,
+    /// Of the sends that have yet to complete.
+    paths: VecDeque<<Verbs as Driver>::Path>,
+    adapter: Adapter,
+}
+
+impl Scout {
+    /// Takes at most eight ports, which the other methods name by their index.
+    pub fn open(ports: &[Port], name: PeerName, settings: &Settings) -> Result<Self, Error> {
+        assert!(ports.len() <= u8::BITS as usize);
+        let open = |port: &Port| ScoutPort::open(port, name, settings).map_err(|error| error.on(port.name()));
+        let ports = ports.iter().map(open).collect::<Result<_, _>>()?;
+        let state = Arc::new(Mutex::new(State { ports, known: HashMap::new(), replies: Vec::new() }));
+        let shared = state.clone();
+        Ok(Self { _ticker: Ticker::start(move || lock(&shared).answer())?, state })
+    }
+
+    /// Tells peers where to ask about an endpoint on `port`.
+    pub fn enter(&self, port: usize, listing: &mut Listing) {
+        listing.set_scout(&lock(&self.state).ports[port].adapter.address);
+    }
+
+    /// Returns whether the request has left. An error means that the kernel has no route.
+    pub fn ask(&self, port: usize, to: &Listing) -> Result<bool, Error> {
+        let port = &mut lock(&self.state).ports[port];
+        port.send(&to.scout(), REQUEST).map_err(|error| error.on(&port.adapter.name))
+    }
+
+    /// Answers what has come, and returns the peers that have replied since the last call.
+    pub fn poll(&self) -> Vec<PeerName> {
+        // If the thread has the lock, it is doing the same.
+        let Ok(mut state) = self.state.try_lock() else { return Vec::new() };
+        state.answer();
+        std::mem::take(&mut state.replies)
+    }
+
+    /// Whether our port reaches that endpoint's, if it is known.
+    pub fn reaches(&self, port: usize, to: &Listing) -> Option<bool> {
+        let known = lock(&self.state).known.get(&key(&to.address)).copied().unwrap_or_default();
+        ((known.reached | known.missed) >> port & 1 != 0).then_some(known.reached >> port & 1 != 0)
+    }
+
+    /// Notes that it does not. An echo that gets through overrules that.
+    pub fn rule_out(&self, port: usize, to: &Listing) {
+        lock(&self.state).known.entry(key(&to.address)).or_default().missed |= 1 << port;
+    }
+
+    /// Counts one more tick in which a peer has replied on no port.
+    pub fn bear(&self, silence: &mut u32) -> Verdict {
+        let ports = &lock(&self.state).ports;
+        ports[0].adapter.patience.tick(silence, || ports.iter().all(|port| port.adapter.is_down()))
+    }
+}
+
+fn key(address: &Address) -> ([u8; 16], u16) {
+    (address.gid.0, address.lid.get())
+}
+
+impl State {
+    fn answer(&mut self) {
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            for Echo { from, step, .. } in port.take() {
+                if step != REQUEST {
+                    self.known.entry(key(&from)).or_default().reached |= 1 << index;
+                }
+                if step == REPLY {
+                    self.replies.push(from.name());
+                }
+                if step < CONFIRMATION {
+                    // With no route back, the asker rightly hears nothing.
+                    _ = port.send(&from, step + 1);
+                }
+            }
+        }
+    }
+}
+
+impl ScoutPort {
+    fn open(port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
+        let mut adapter = Adapter::open(Kind::UdVerbs, port, name, settings)?;
+        let (queue, inbox) = datagram::open::<Verbs>(&mut adapter, SLOTS, size_of::<Echo>(), Ringer::Background)?;
+        Ok(Self { queue, inbox, paths: VecDeque::new(), adapter })
+    }
+
+    fn send(&mut self, to: &Address, step: u8) -> Result<bool, Error> {
+        if !self.queue.has_room() {
+            return Ok(false);
+        }
+        let path = datagram::path::<Verbs>(&self.adapter, to)?;
+        let echo = Echo { to: to.token, from: self.adapter.address, step };
+        let posted = self.queue.send_inline(Some(&path), size_of::<Echo>(), Signal::Always, copy_of(echo.as_bytes()));
+        self.paths.extend(posted.is_ok().then_some(path));
+        Ok(posted.is_ok())
+    }
+
+    /// The sound echoes that have come.
+    fn take(&mut self) -> Vec<Echo> {
+        let mut arrivals = Arrivals { queue: &mut self.queue, local: &self.adapter.address, echoes: Vec::new() };
+        for _ in 0..2 * SLOTS {
+            if !self.inbox.take(&mut arrivals) {
+                break;
+            }
+        }
+        let Arrivals { queue, echoes, .. } = arrivals;
+        self.paths.drain(..self.paths.len() - usize::from(queue.cursors().outstanding()));
+        echoes
+    }
+}
+
+struct Arrivals<'a> {
+    queue: &'a mut <Verbs as Driver>::Queue,
+    local: &'a Address,
+    echoes: Vec<Echo>,
+}
+
+/// A port whose queue pair has failed falls silent, which is what its peers should hear.
+impl Handler for Arrivals<'_> {
+    fn received(&mut self, _: u32, packet: &[u8]) {
+        let echo = Echo::read_from_bytes(datagram::payload(packet).unwrap_or_default()).ok();
+        self.echoes.extend(echo.filter(|echo| {
+            let from = Address::parse(echo.from.as_bytes());
+            echo.to == self.local.token && from.and_then(|from| self.local.reaches(&from)).is_ok()
+        }));
+    }
+
+    fn receive_failed(&mut self, _: u32, _: Fault) {}
+
+    fn sent(&mut self, _: u32, position: Position, _: Result<(), Fault>) {
+        self.queue.complete(position);
+    }
+}

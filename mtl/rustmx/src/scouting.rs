@@ -1,0 +1,231 @@
+//! Gives a peer its rails. Where there is a choice, the scout tries the pairs before any frame is trusted to one.
+
+use std::time::Instant;
+
+use hashbrown::HashMap;
+use rustmx_rdma::{Kind, Listing, Scout, TICK, Verdict};
+use rustmx_transport::{PeerId, PeerName, Reads, Route, Sink, Transport};
+use smallvec::SmallVec;
+
+use crate::address::Entry;
+use crate::inquiry::Inquiry;
+use crate::pairing::{End, Pair, rank};
+use crate::plans::Rail;
+use crate::ports::MOST_RAILS;
+use crate::rails::Rails;
+
+pub struct Scouting {
+    scout: Option<Scout>,
+    searches: HashMap<PeerId, Search>,
+    last_tick: Instant,
+    warned: bool,
+}
+
+/// A peer whose rails are not all settled.
+struct Search {
+    name: PeerName,
+    theirs: Vec<Listing>,
+    inquiry: Inquiry,
+    /// The lane that the addresses suggested.
+    best: Pair,
+    /// Why the kernel last found no route.
+    refusal: Option<String>,
+    /// The peer has failed.
+    abandoned: bool,
+}
+
+impl Scouting {
+    pub fn new(scout: Option<Scout>) -> Self {
+        Self { scout, searches: HashMap::new(), last_tick: Instant::now(), warned: false }
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.searches.is_empty()
+    }
+
+    pub fn is_searching(&self, peer: PeerId) -> bool {
+        self.searches.contains_key(&peer)
+    }
+
+    pub fn holds_reads(&self, peer: PeerId) -> bool {
+        self.searches.get(&peer).is_some_and(|search| search.inquiry.holds_reads())
+    }
+
+    pub fn abandon(&mut self, peer: PeerId) {
+        self.searches.entry(peer).and_modify(|search| search.abandoned = true);
+    }
+}
+
+impl Rails {
+    /// Returns how to use the lane, which may not be settled yet, or why there is none.
+    pub fn connect(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Route, String> {
+        let kind_of = |title| Kind::ALL.into_iter().find(|kind| kind.name() == title);
+        let listed = entries.iter().filter_map(|&(title, bytes)| Some((kind_of(title)?, Listing::parse(bytes))));
+        let (kinds, theirs): (Vec<_>, Vec<_>) = listed.unzip();
+        let theirs = theirs.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?;
+        let our_ends: Vec<_> = self.endpoints.iter().map(|endpoint| End::from(&endpoint.listing)).collect();
+        let their_ends: Vec<_> = theirs.iter().map(End::from).collect();
+        let mut pairs = rank(&our_ends, &their_ends, self.name <= name, |our, their| {
+            self.endpoints[our].listing.reach(&theirs[their]).ok()
+        });
+
+        // The engine cuts its frames to the route from now on, so whichever pair becomes the lane must carry them.
+        let route_of =
+            |pair: &Pair| self.endpoints[usize::from(pair.ours)].rdma.route(&theirs[usize::from(pair.theirs)]);
+        let routes = pairs.iter().filter(|pair| pair.tier == 0).map(route_of);
+        let route = routes.min_by_key(|route| route.frame_limit).ok_or_else(|| self.why_no_pair(&kinds, &theirs))?;
+        pairs.retain(|pair| route_of(pair).frame_limit >= route.frame_limit);
+
+        let most_rails = if route.reads == Reads::Never { 1 } else { MOST_RAILS };
+        let mut inquiry = Inquiry::new(&pairs, most_rails);
+        match self.scouting.scout.as_ref().filter(|_| pairs.len() > 1 && theirs.iter().all(Listing::has_scout)) {
+            Some(scout) => {
+                let known = |pair| scout.reaches(self.port_of(pair), &theirs[usize::from(pair.theirs)]);
+                // If every pair has been ruled out, that may have been in an outage that is over.
+                let hopeless = pairs.iter().all(|&pair| known(pair) == Some(false));
+                inquiry.learn(|pair| known(pair).filter(|_| !hopeless));
+            }
+            None => inquiry.learn(|_| Some(true)),
+        }
+        let mut search = Search { name, theirs, inquiry, best: pairs[0], refusal: None, abandoned: false };
+        self.pursue(peer, &mut search)?;
+        if !search.inquiry.is_over() {
+            if !self.scouting.is_busy() {
+                self.scouting.last_tick = Instant::now();
+            }
+            self.scouting.searches.insert(peer, search);
+        }
+        Ok(route)
+    }
+
+    /// The pairs that are alive or may yet serve, the lane first.
+    pub fn likely_pairs(&self, peer: PeerId) -> SmallVec<[Pair; MOST_RAILS]> {
+        let rails = self.plans.of(peer);
+        let hoped = self.scouting.searches.get(&peer).map(|search| search.inquiry.hoped()).unwrap_or_default();
+        let alive = rails.iter().filter(|rail| rail.is_alive).map(|rail| rail.pair);
+        alive.chain(hoped.into_iter().skip(rails.len())).collect()
+    }
+
+    fn port_of(&self, pair: Pair) -> usize {
+        self.endpoints[usize::from(pair.ours)].port_index
+    }
+
+    /// Sends the requests that are due, and connects the rails that are settled. An error fails the peer.
+    fn pursue(&mut self, peer: PeerId, search: &mut Search) -> Result<(), String> {
+        if let Some(scout) = &self.scouting.scout {
+            let theirs = |pair: Pair| &search.theirs[usize::from(pair.theirs)];
+            let ask = |pair| {
+                let asked = scout.ask(self.port_of(pair), theirs(pair));
+                asked.map_err(|error| search.refusal = Some(error.to_string())).ok()
+            };
+            search
+                .inquiry
+                .next_round(ask)
+                .into_iter()
+                .for_each(|pair| scout.rule_out(self.port_of(pair), theirs(pair)));
+        }
+        if search.inquiry.hoped().is_empty() {
+            return Err(search.refusal.take().unwrap_or_else(|| "none of this rank's ports reaches its".into()));
+        }
+        for pair in search.inquiry.settled().into_iter().skip(self.plans.of(peer).len()) {
+            self.warm(pair.ours.into());
+            let address = search.theirs[usize::from(pair.theirs)].address();
+            let connected = self.endpoints[usize::from(pair.ours)].rdma.connect(peer, search.name, address);
+            let is_alive = connected.is_ok();
+            if self.plans.of(peer).is_empty() {
+                connected.map_err(|reason| reason.0)?;
+                self.report_detour(search.best, pair);
+            }
+            self.plans.change(peer, |plan| plan.push(Rail { pair, is_alive }));
+        }
+        Ok(())
+    }
+
+    fn report_detour(&mut self, best: Pair, lane: Pair) {
+        let [best_port, port] = [best, lane].map(|pair| &self.endpoints[usize::from(pair.ours)].port);
+        if lane.mbps < best.mbps && lane.tier > 0 && !std::mem::replace(&mut self.scouting.warned, true) {
+            tracing::warn!(
+                "{best_port} does not reach every peer's fast port, so some messages go over {port}, at {} Gb/s. \
+                 Check the cables and routes, or choose ports with mtl_rustmx_devices",
+                lane.mbps / 1000
+            );
+        } else if lane != best {
+            tracing::info!(
+                "a peer does not answer where its address suggests, on {best_port}, and is reached on {port}"
+            );
+        }
+    }
+
+    /// Answers other scouts, and takes each search a step further. Returns how many have ended or found a rail.
+    #[cold]
+    pub fn scout(&mut self, sink: &mut impl Sink) -> usize {
+        let Some(scout) = &self.scouting.scout else { return 0 };
+        let mut due: Vec<_> = scout.poll().into_iter().map(|name| sink.identify(name)).collect();
+        if !self.scouting.is_busy() {
+            return 0;
+        }
+        let Scouting { searches, last_tick, .. } = &mut self.scouting;
+        due.retain(|peer| searches.get_mut(peer).map(|search| search.inquiry.note_reply()).is_some());
+        let ticks = last_tick.elapsed().div_duration_f32(TICK) as u32;
+        if ticks > 0 {
+            *last_tick += TICK * ticks;
+            due = searches.keys().copied().collect();
+        }
+        let events = due.into_iter().filter(|&peer| self.advance(peer, ticks, sink)).count();
+        if !self.scouting.is_busy() {
+            self.scouting.searches.shrink_to_fit();
+        }
+        events + self.start_held_reads(sink)
+    }
+
+    fn advance(&mut self, peer: PeerId, ticks: u32, sink: &mut impl Sink) -> bool {
+        let search = self.scouting.searches.remove(&peer).filter(|search| !search.abandoned);
+        let (Some(mut search), Some(scout)) = (search, &self.scouting.scout) else { return true };
+        search.inquiry.learn(|pair| scout.reaches(self.port_of(pair), &search.theirs[usize::from(pair.theirs)]));
+        let rails = self.plans.of(peer).len();
+        for _ in 0..search.inquiry.pass(ticks) {
+            match scout.bear(&mut search.inquiry.silence) {
+                Verdict::Wait => {}
+                // With a lane, its transport is the judge.
+                _ if rails > 0 => return true,
+                Verdict::Warn(cause) => sink.peer_silent(peer, self.on_every_port(&cause)),
+                Verdict::GiveUp(cause) => {
+                    sink.peer_failed(peer, self.on_every_port(&cause));
+                    return true;
+                }
+            }
+        }
+        match self.pursue(peer, &mut search) {
+            Err(cause) => sink.peer_failed(peer, cause),
+            Ok(()) if search.inquiry.is_over() => {}
+            Ok(()) => {
+                self.scouting.searches.insert(peer, search);
+                return self.plans.of(peer).len() > rails;
+            }
+        }
+        true
+    }
+
+    fn on_every_port(&self, cause: &str) -> String {
+        let mut ports: Vec<_> = self.endpoints.iter().map(|endpoint| &*endpoint.port).collect();
+        ports.sort_unstable();
+        ports.dedup();
+        format!("on {}: {cause}", ports.join(" and "))
+    }
+
+    fn why_no_pair(&self, kinds: &[Kind], theirs: &[Listing]) -> String {
+        if theirs.is_empty() {
+            return "it has opened no RDMA transport; run `rustmx info` on its node to see why".into();
+        }
+        let refusal = self.endpoints.iter().find_map(|endpoint| {
+            endpoint.listing.reach(theirs.iter().find(|their| their.service() == endpoint.listing.service())?).err()
+        });
+        refusal.map(|refusal| refusal.to_string()).unwrap_or_else(|| {
+            let list = |kinds: &[Kind]| kinds.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
+            let ours: Vec<_> = self.endpoints.iter().map(|endpoint| endpoint.rdma.kind()).collect();
+            let (theirs, ours) = (list(kinds), list(&ours));
+            format!("it has {theirs} and we have {ours}; give both a service in common with mtl_rustmx_transports")
+        })
+    }
+}
