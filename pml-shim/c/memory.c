@@ -24,16 +24,15 @@
 
 /* Hearing */
 
-/* An address whose release we wait to hear of, while testing the hooks. */
-static volatile uintptr_t awaited;
-
-/* No heap can reach this far. */
+/* A trial of the hooks names an address that is not aligned, or a heap that cannot be, and waits to be heard. */
+enum { ODD = 1 };
 #define BEYOND (1L << 60)
+static volatile bool heard;
 
 /* Runs inside free() or munmap(), on any thread. */
 static void release(uintptr_t start, size_t len)
 {
-    if (start && start == awaited) awaited = 0;
+    if (start <= ODD && len > 0) heard = true;
     rustmx_memory_released(start, len);
 }
 
@@ -98,7 +97,7 @@ static long hooked_syscall(long number, long a, long b, long c, long d, long e, 
     case SYS_brk: {
         long end = kernel(SYS_brk, 0, 0, 0, 0, 0, 0);
         if (a > 0 && a < end) release(a, end - a);
-        if (a >= BEYOND && awaited == BEYOND) awaited = 0;
+        if (a >= BEYOND) heard = true;
         break;
     }
     /* These calls do not say how far the segment reaches, or where the file is mapped. All are rare. */
@@ -135,6 +134,8 @@ HOOK(remap_file_pages)
 
 static struct function {
     const char *name;
+    /* Arguments with which it reports a release, and then fails. */
+    long trial[6];
     /* Null if we leave the patch to others. */
     void *hook;
     unsigned char *code;
@@ -143,30 +144,36 @@ static struct function {
     /* As long as the longest patch of ours, which is aarch64's. */
     unsigned char entry[20];
 } functions[] = {
-    {.name = "mmap"},
-    {.name = "munmap"},
-    {.name = "mremap"},
-    {.name = "madvise"},
-    {.name = "shmat"},
-    {.name = "shmdt"},
-    {.name = "brk"},
-    {.name = "sbrk"},
-    {.name = "syscall", .hook = hooked_syscall},
-    {.name = "fallocate", .hook = hooked_fallocate},
-    {.name = "ftruncate", .hook = hooked_ftruncate},
-    {.name = "truncate", .hook = hooked_truncate},
-    {.name = "remap_file_pages", .hook = hooked_remap_file_pages},
+    {.name = "mmap", .trial = {ODD, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1}},
+    {.name = "munmap", .trial = {ODD, 1}},
+    {.name = "mremap", .trial = {ODD, 1}},
+    {.name = "madvise", .trial = {ODD, 1, MADV_DONTNEED}},
+    {.name = "shmat", .trial = {-1, ODD, SHM_REMAP}},
+    {.name = "shmdt", .trial = {ODD}},
+    {.name = "brk", .trial = {BEYOND}},
+    {.name = "sbrk", .trial = {BEYOND}},
+    {.name = "syscall", .trial = {SYS_munmap, ODD, 1}, .hook = hooked_syscall},
+    {.name = "fallocate", .trial = {-1, FALLOC_FL_PUNCH_HOLE}, .hook = hooked_fallocate},
+    {.name = "ftruncate", .trial = {-1}, .hook = hooked_ftruncate},
+    {.name = "truncate", .trial = {(long)""}, .hook = hooked_truncate},
+    {.name = "remap_file_pages", .trial = {ODD, 1}, .hook = hooked_remap_file_pages},
 };
 
 /* The GOT entries for those functions, in the program and in this component. Neither is ever unloaded, and a library
  * that rewrites the entries of the whole process rewrites these. */
 static struct slot {
     void *volatile *address;
-    /* Until the first call, this may be the loader's stub. */
-    void *first;
+    void *target;
     const struct function *function;
 } slots[4 * COUNT(functions)];
 static size_t slot_count;
+
+/* Gives the component an entry for each. */
+__attribute__((used)) static void import_functions(void *volatile *sink)
+{
+    *sink = mmap, *sink = munmap, *sink = mremap, *sink = madvise;
+    *sink = shmat, *sink = shmdt, *sink = brk, *sink = sbrk;
+}
 
 static void note_slots(const struct dl_phdr_info *object, const ElfW(Dyn) * dynamic)
 {
@@ -214,51 +221,49 @@ static int note_unloads(struct dl_phdr_info *object, size_t size, void *unused)
     return 1;
 }
 
-/* Whoever has hooked a function may bypass syscall(), so only trying the calls shows that we hear them. */
-static bool hooks_fire(void)
+/* Whoever has hooked a function may bypass syscall(), so only calling it shows that we hear it. */
+static bool is_heard(const struct function *function, void *target)
 {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS;
-    char *pages = mmap(NULL, page, PROT_NONE, flags, -1, 0);
-    if (pages == MAP_FAILED) return false;
-
-#define HEARD(address, outcome) (awaited = (uintptr_t)(address), (outcome) && !awaited)
-    bool fired = HEARD(pages, mmap(pages, page, PROT_NONE, flags | MAP_FIXED, -1, 0) == pages);
-    fired &= HEARD(pages, madvise(pages, page, MADV_DONTNEED) == 0);
-    /* These calls are bound to fail, and change nothing. */
-    fired = fired && HEARD(pages, mremap(pages, page, 0, 0) == MAP_FAILED);
-    fired = fired && HEARD(pages, shmdt(pages) == -1);
-    fired = fired && HEARD((uintptr_t)pages & -(uintptr_t)SHMLBA, shmat(-1, pages, SHM_REMAP | SHM_RND) == (void *)-1);
-    fired = fired && HEARD(BEYOND, brk((void *)BEYOND) == -1) && HEARD(BEYOND, sbrk(BEYOND) == (void *)-1);
-    fired &= HEARD(pages, munmap(pages, page) == 0);
-    awaited = 0;
-    return fired;
+    const long *trial = function->trial;
+    /* Our own patch needs no trial once that of syscall() has passed, and Linux logs any use of remap_file_pages. */
+    if (target == function->code && function->hook && function->hook != hooked_syscall) return true;
+    heard = false;
+    ((long (*)(long, long, long, long, long, long))target)(trial[0], trial[1], trial[2], trial[3], trial[4], trial[5]);
+    return heard;
 }
 
-static bool note_entries(void)
+/* Tries every way into the functions, and notes how each looked. */
+static bool hooks_fire(void)
 {
-    for (struct function *function = functions; function < functions + COUNT(functions); function++)
+    for (struct function *function = functions; function < functions + COUNT(functions); function++) {
         memcpy(function->entry, function->code, sizeof function->entry);
-    return hooks_fire();
+        if (!is_heard(function, function->code) || !is_heard(function, function->bound)) return false;
+    }
+    for (struct slot *slot = slots; slot < slots + slot_count; slot++) {
+        slot->target = *slot->address;
+        if (slot->target != slot->function->bound && !is_heard(slot->function, slot->target)) return false;
+    }
+    return true;
 }
 
 static bool hooks_still_work(void)
 {
     dl_iterate_phdr(note_unloads, NULL);
+    bool changed = false;
     for (const struct slot *slot = slots; slot < slots + slot_count; slot++) {
         void *target = *slot->address;
-        if (target != slot->first && target != slot->function->bound && target != slot->function->code) return false;
+        /* The loader binds an entry at its first call. */
+        changed |= target != slot->target && target != slot->function->bound;
     }
-    bool patched = false;
     for (const struct function *function = functions; function < functions + COUNT(functions); function++) {
         if (memcmp(function->code, function->entry, sizeof function->entry) == 0) continue;
         if (function->hook) return false;
-        patched = true;
+        changed = true;
     }
-    if (!patched) return true;
+    if (!changed) return true;
     /* The new hooks may end in syscall() too, as a recent UCX's do. */
     release(0, SIZE_MAX);
-    return note_entries();
+    return hooks_fire();
 }
 
 /* Installing */
@@ -278,8 +283,8 @@ static bool install_hooks(void)
     }
     dl_iterate_phdr(note_object, &(int){0});
     /* Hooks that serve are left alone, since their owner may have a cache of its own. */
-    if (note_entries()) return true;
-    return mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS && note_entries();
+    if (hooks_fire()) return true;
+    return mca_base_framework_open(&opal_memory_base_framework, 0) == OPAL_SUCCESS && hooks_fire();
 }
 
 bool shim_watch_memory(void)

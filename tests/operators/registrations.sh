@@ -45,6 +45,17 @@ test_another_library_replaces_a_hook() {
     done
 }
 
+test_a_hook_that_was_replaced_before_mpi_init() {
+    over_rc "" 2 pages munmap got early
+    says "memory hooks do not work here"
+}
+
+test_a_new_hook_that_is_heard_leaves_the_cache_at_work() {
+    over_rc "" 2 pages munmap polite_got
+    never_says "memory hooks"
+    says cache_hits
+}
+
 # UCX 1.13 bypasses syscall() for brk, which ends the cache. With later releases it goes on.
 test_ucx_and_rustmx_both_hear_of_new_pages() {
     for way in munmap brk; do

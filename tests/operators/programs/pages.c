@@ -1,5 +1,6 @@
-/* pages WAY [THIEF]  Two ranks exchange long messages, and between them give their buffer new pages in that WAY.
- * With THIEF, something takes over the C library's function for it, while a send is under way. */
+/* pages WAY [THIEF [early]]
+ * Two ranks exchange long messages, and between them give their buffer new pages in that WAY.
+ * With THIEF, something takes over the C library's function for it: during a send, or before MPI_Init. */
 #define _GNU_SOURCE
 #include "check.h"
 
@@ -92,6 +93,8 @@ static void write_bare_call(void *code, uint32_t number)
     __builtin___clear_cache(code, (char *)code + sizeof call);
 }
 
+static int unmap_by_syscall(void *start, size_t len) { return syscall(SYS_munmap, start, len); }
+
 static int ucx_has_heard;
 
 static void hear(void) { ucx_has_heard = 1; }
@@ -103,12 +106,12 @@ static void steal(const char *thief)
     void *function = dlsym(RTLD_DEFAULT, way);
     if (strcmp(thief, "patch") == 0) {
         write_bare_call(function, number);
-    } else if (strcmp(thief, "got") == 0) {
+    } else if (strstr(thief, "got")) {
         extern void *_GLOBAL_OFFSET_TABLE_[];
         void **slot = _GLOBAL_OFFSET_TABLE_, *code = map(NULL, 0);
         while (*slot != function) slot++;
         write_bare_call(code, number);
-        *slot = code;
+        *slot = strcmp(thief, "polite_got") == 0 ? (void *)unmap_by_syscall : code;
     } else {
         CHECK(dlopen("libucs.so.0", RTLD_NOW | RTLD_GLOBAL));
         char (*listen)(int, int, void (*)(void), void *) = dlsym(RTLD_DEFAULT, "ucm_set_event_handler");
@@ -134,12 +137,17 @@ int main(int argc, char **argv)
 {
     CHECK(argc > 1);
     way = argv[1];
+    const char *thief = argv[2];
+    if (argc > 3) {
+        steal(thief);
+        thief = NULL;
+    }
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     char *pages = first_pages();
     for (int round = 0; round < (is("dlclose") ? 2 : 4); round++) {
         if (round > 0) renew(pages);
-        exchange(pages, round, round == 1 ? argv[2] : NULL);
+        exchange(pages, round, round == 1 ? thief : NULL);
     }
     CHECK(argc < 3 || strcmp(argv[2], "ucx") != 0 || ucx_has_heard);
     MPI_Finalize();
