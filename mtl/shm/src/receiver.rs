@@ -67,7 +67,7 @@ impl Receiver {
         if self.second_given.load(Relaxed) && self.second.as_ref().is_some_and(|second| second.inbox.has_news()) {
             frames += self.serve_inbox(Which::Second, sink);
         }
-        if self.quiet.iter().any(|tenant| tenant.consumer.has_frame()) {
+        if !self.quiet.is_empty() && self.quiet.iter().any(|tenant| tenant.consumer.has_frame()) {
             self.wake();
         }
         for tenant in &mut self.awake {
@@ -214,11 +214,11 @@ impl Tenant {
         ) {
             frames += 1;
             if appetite == Appetite::Sated || frames == BATCH {
-                break;
+                return frames;
             }
             self.consumer.prefetch(frames);
         }
-        if frames == 0 { self.drain_long(sink) } else { frames }
+        if self.consumer.has_frame() { frames + self.drain_long(sink) } else { frames }
     }
 
     #[inline(never)]

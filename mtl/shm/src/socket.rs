@@ -156,8 +156,9 @@ impl Drop for Server {
         match self.running.take() {
             Some((service, thread)) if self.pid == std::process::id() => {
                 service.closing.store(true, SeqCst);
-                _ = service.socket.shutdown(Shutdown::Read);
-                _ = thread.join();
+                if service.socket.shutdown(Shutdown::Read).is_ok() {
+                    _ = thread.join();
+                }
             }
             // A forked child has neither the thread nor the socket.
             running => std::mem::forget(running),

@@ -150,7 +150,8 @@ fn one_poll_hears_any_quiet_ring() {
         for (name, sender) in (0..).zip(&mut way.tenants(&mut owner)) {
             (0..3 * REVIEW_POLLS + name).for_each(|_| _ = poll(&mut owner));
             send(sender, 77).unwrap();
-            assert_eq!(poll(&mut owner), [Heard::Frame(name, 77)]);
+            sender.send_with(OWNER, 100, |frame| frame.iter_mut().map(|byte| *byte = 78).count()).unwrap();
+            assert_eq!(poll(&mut owner), [Heard::Frame(name, 77), Heard::Frame(name, 78)]);
         }
     }
 }
@@ -176,6 +177,72 @@ fn senders_that_die_in_mid_frame_cost_the_next_one_poll() {
             assert_eq!(poll(&mut owner), [Heard::Frame(0, round)]);
         }
     }
+}
+
+/// Checks every byte, and each sender's order.
+struct Checker([u32; 4]);
+
+impl Checker {
+    fn frame_for(sender: u32, serial: u32) -> (usize, u8) {
+        let lens = [8, 48, 49, 3000, 8, mailbox::FRAME_LIMIT, 200];
+        (lens[(serial + sender) as usize % lens.len()], (serial * 4 + sender) as u8)
+    }
+}
+
+impl Sink for Checker {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        PeerId(name.0 as u32)
+    }
+
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+        let next = &mut self.0[from.0 as usize - 10];
+        let (len, byte) = Self::frame_for(from.0, *next);
+        assert!(frame == vec![byte; len], "frame {next} from {}", from.0);
+        *next += 1;
+        Appetite::More
+    }
+
+    fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
+        unreachable!("nothing is read");
+    }
+
+    fn peer_failed(&mut self, _: PeerId, cause: String) {
+        panic!("{cause}");
+    }
+}
+
+#[test]
+#[serial]
+fn senders_that_doze_in_mid_frame_lose_no_byte_and_keep_their_order() {
+    const FRAMES: u32 = 3000;
+    let mut owner = open(OWNER.0);
+    let _tenants = Way::Segment.tenants(&mut owner);
+    while !poll(&mut owner).is_empty() {}
+    let senders = [10, 11, 12, 13].map(|name| {
+        let mut sender = Way::Segment.sender(name, &owner);
+        std::thread::spawn(move || {
+            for serial in 0..FRAMES {
+                let (len, byte) = Checker::frame_for(name, serial);
+                let fill = |frame: &mut [u8]| {
+                    frame[..len / 2].fill(byte);
+                    if serial % 101 == name {
+                        std::thread::sleep(Duration::from_millis(2));
+                    }
+                    frame[len / 2..].fill(byte);
+                    len
+                };
+                while sender.send_with(OWNER, len, fill).is_err() {
+                    std::thread::sleep(Duration::from_micros(20));
+                }
+            }
+        })
+    });
+    let mut checker = Checker([0; 4]);
+    while !senders.iter().all(|sender| sender.is_finished()) {
+        owner.poll(&mut checker);
+    }
+    while owner.poll(&mut checker) > 0 {}
+    assert_eq!(checker.0, [FRAMES; 4]);
 }
 
 #[test]
