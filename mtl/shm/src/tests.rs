@@ -296,10 +296,12 @@ fn a_peers_last_frames_come_before_its_failure() {
 fn a_peer_that_has_ended_is_refused_though_its_child_and_its_peers_live() {
     for way in WAYS {
         let (owner, mut late) = (open(OWNER.0), open(1));
-        let (_early, address) = (way.sender(0, &owner), way.address(&owner, &late));
+        let (mut early, address) = (way.sender(0, &owner), way.address(&owner, &late));
         let _child = Child::report(Vec::new);
         drop(owner);
         assert_eq!(late.connect(OWNER, PeerName(99), &address), Err(Unreachable("it has ended".into())));
+        early.check(OWNER);
+        assert_eq!(poll(&mut early), [Heard::Failure(OWNER.0)]);
     }
 }
 

@@ -181,8 +181,8 @@ fn a_leap_over_a_slow_sender_loses_no_frame_of_a_quick_one() {
         let mut reader = unsafe { Reader::new(memory.ring()) };
         let mut pop = || reader.pop(|_| false, |frame| frame.bytes.to_vec());
         let meanwhile = |frame: &mut [u8]| {
-            assert_eq!(send(&memory, 2, &[100]).join().unwrap(), [[2; 100]]);
-            assert_eq!(pop().unwrap(), [2; 100]);
+            // These leave a free slot, but no room for a long frame.
+            assert_eq!(send(&memory, 2, &[100, 100]).join().unwrap(), [pop().unwrap(), pop().unwrap()]);
             let quick = send(&memory, 2, &[8, 128]);
             let mut received: Vec<_> = (0..3).filter_map(|_| pop()).collect();
             let sent = quick.join().unwrap();
