@@ -1,6 +1,6 @@
 //! Acts on what the transport finds.
 
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Sink};
+use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Route, Sink};
 
 use crate::buffer::unpack_clipped;
 use crate::peers::{Arriving, Health};
@@ -31,6 +31,12 @@ impl<B: Buffer> Sink for State<B> {
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
         self.fail(peer, Health::Leaving, format_args!("has failed: {cause}"));
+    }
+
+    fn rerouted(&mut self, peer: PeerId, route: Route) {
+        self.peers.set_route(peer, route);
+        self.peers[peer].stats_row = self.stats.row(route.transport);
+        self.peers[peer].allowance = 0;
     }
 
     fn peer_silent(&mut self, peer: PeerId, cause: String) {

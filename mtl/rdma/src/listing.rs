@@ -1,7 +1,7 @@
 //! What a rank publishes of each endpoint, so that both ends can choose among their ports alike.
 
 use crate::address::{Address, Network};
-use crate::{Error, Port, Rdma, Service};
+use crate::{Error, LinkLayer, Port, Rdma, Service};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -49,6 +49,10 @@ impl Listing {
 
     pub fn service(&self) -> Service {
         [Service::Rc, Service::Dc, Service::Ud][usize::from(self.address.service)]
+    }
+
+    pub fn link_layer(&self) -> LinkLayer {
+        if self.address.network() == Network::InfiniBand { LinkLayer::InfiniBand } else { LinkLayer::Ethernet }
     }
 
     /// Among its node's ports of one link layer, in the order of their names, whether or not they are up or in use.

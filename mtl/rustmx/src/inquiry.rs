@@ -29,7 +29,6 @@ struct Trial {
 
 pub struct Inquiry {
     trials: Vec<Trial>,
-    most_rails: usize,
     rounds: u8,
     answered_rounds: u8,
     replied: bool,
@@ -40,9 +39,9 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    pub fn new(ranked: &[Pair], most_rails: usize) -> Self {
+    pub fn new(ranked: &[Pair]) -> Self {
         let trials = ranked.iter().map(|&pair| Trial { pair, works: None, asked: false, misses: 0 }).collect();
-        Self { trials, most_rails, rounds: 0, answered_rounds: 0, replied: false, wait: 0, silence: 0 }
+        Self { trials, rounds: 0, answered_rounds: 0, replied: false, wait: 0, silence: 0 }
     }
 
     pub fn learn(&mut self, works: impl Fn(Pair) -> Option<bool>) {
@@ -55,9 +54,7 @@ impl Inquiry {
 
     /// What will be chosen if no more are ruled out.
     pub fn hoped(&self) -> SmallVec<[Pair; MOST_RAILS]> {
-        let mut pairs = choose(self.trials.iter().filter(|trial| trial.works != Some(false)).map(|trial| trial.pair));
-        pairs.truncate(self.most_rails);
-        pairs
+        choose(self.trials.iter().filter(|trial| trial.works != Some(false)).map(|trial| trial.pair))
     }
 
     /// The first of those, as far as they are known to work.
@@ -149,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_right_guess_takes_one_request_on_each_rail() {
-        let (mut inquiry, mut requests) = (Inquiry::new(&two_by_two(), MOST_RAILS), 0);
+        let (mut inquiry, mut requests) = (Inquiry::new(&two_by_two()), 0);
         let echo = |_| {
             requests += 1;
             true
@@ -160,14 +157,14 @@ mod tests {
 
     #[test]
     fn swapped_cables_are_found_within_a_second() {
-        let mut inquiry = Inquiry::new(&two_by_two(), MOST_RAILS);
+        let mut inquiry = Inquiry::new(&two_by_two());
         assert!(run(&mut inquiry, 100, |pair| pair.ours != pair.theirs).is_some());
         assert_eq!(settled(&inquiry), [(0, 1), (1, 0)]);
     }
 
     #[test]
     fn a_stopped_peer_loses_no_pair() {
-        let mut inquiry = Inquiry::new(&two_by_two(), MOST_RAILS);
+        let mut inquiry = Inquiry::new(&two_by_two());
         assert_eq!(run(&mut inquiry, 60_000, |_| false), None);
         assert!(inquiry.holds_reads() && run(&mut inquiry, 51, |_| true).is_some());
         assert_eq!(settled(&inquiry), [(0, 0), (1, 1)]);
@@ -175,14 +172,14 @@ mod tests {
 
     #[test]
     fn losses_do_not_rule_a_pair_out() {
-        let (mut inquiry, mut losses) = (Inquiry::new(&two_by_two(), MOST_RAILS), 1..MISSES);
+        let (mut inquiry, mut losses) = (Inquiry::new(&two_by_two()), 1..MISSES);
         assert!(run(&mut inquiry, 100, |pair| (pair.ours, pair.theirs) != (0, 0) || losses.next().is_none()).is_some());
         assert_eq!(settled(&inquiry), [(0, 0), (1, 1)]);
     }
 
     #[test]
     fn the_lane_does_not_wait_for_its_helpers() {
-        let mut inquiry = Inquiry::new(&two_by_two(), MOST_RAILS);
+        let mut inquiry = Inquiry::new(&two_by_two());
         let only_the_lane = |pair: Pair| (pair.ours, pair.theirs) == (0, 0);
         assert_eq!((run(&mut inquiry, 1, only_the_lane), settled(&inquiry)), (None, vec![(0, 0)]));
         assert!(inquiry.holds_reads());

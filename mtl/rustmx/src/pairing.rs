@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use rustmx_rdma::{Listing, Reach, Service};
+use rustmx_rdma::{LinkLayer, Listing, Reach, Service};
 use smallvec::SmallVec;
 
 use crate::ports::{MOST_RAILS, is_fast};
@@ -12,13 +12,19 @@ use crate::ports::{MOST_RAILS, is_fast};
 #[derive(Clone, Copy, Debug)]
 pub struct End {
     service: Service,
+    link_layer: LinkLayer,
     place: u8,
     mbps: u32,
 }
 
 impl From<&Listing> for End {
     fn from(listing: &Listing) -> Self {
-        Self { service: listing.service(), place: listing.place(), mbps: listing.mbps() }
+        Self {
+            service: listing.service(),
+            link_layer: listing.link_layer(),
+            place: listing.place(),
+            mbps: listing.mbps(),
+        }
     }
 }
 
@@ -29,30 +35,38 @@ pub struct Pair {
     pub theirs: u8,
     /// That of the slower end.
     pub mbps: u32,
-    /// Tier 0 holds the fast pairs, tier 1 the fast among the rest, and so on. Link-local pairs have the last tiers.
+    /// Tier 0 holds the fast pairs of one service, tier 1 those among the rest, and so on. Link-local pairs come last.
     pub tier: u8,
+    service: Service,
     reach: Reach,
 }
 
-/// Every pair of the best service that may work, the best first. The rank that `leads` has its own order of endpoints
+/// Every pair of ports that may work, with its best service, the best first. The rank that `leads` has its own order of endpoints
 /// followed, where nothing else tells.
 pub fn rank(ours: &[End], theirs: &[End], leads: bool, reach: impl Fn(usize, usize) -> Option<Reach>) -> Vec<Pair> {
     let mut rest = Vec::new();
     for (our, one) in (0..=u8::MAX).zip(ours) {
         for (their, other) in (0..=u8::MAX).zip(theirs).filter(|(_, other)| other.service == one.service) {
             let (mbps, reach) = (one.mbps.min(other.mbps), reach(our.into(), their.into()));
-            rest.extend(reach.map(|reach| Pair { ours: our, theirs: their, mbps, tier: 0, reach }));
+            rest.extend(reach.map(|reach| Pair {
+                ours: our,
+                theirs: their,
+                mbps,
+                tier: 0,
+                service: one.service,
+                reach,
+            }));
         }
     }
-    let service = |pair: &Pair| ours[usize::from(pair.ours)].service;
     let leader_first = |pair: &Pair| if leads { (pair.ours, pair.theirs) } else { (pair.theirs, pair.ours) };
     let places = |pair: &Pair| [ours[usize::from(pair.ours)].place, theirs[usize::from(pair.theirs)].place];
+    let ports = |pair: &Pair| (ours[usize::from(pair.ours)].link_layer, places(pair));
     let mut ranked = Vec::new();
     for tier in 0..=u8::MAX {
         let mut pairs = take_fast(&mut rest);
-        let Some(chosen) = pairs.iter().min_by_key(|pair| leader_first(pair)).map(service) else { break };
-        pairs.retain(|pair| service(pair) == chosen);
-        rest.retain(|pair| service(pair) == chosen);
+        let Some(chosen) = pairs.iter().min_by_key(|pair| leader_first(pair)).map(|pair| pair.service) else { break };
+        rest.extend(pairs.extract_if(.., |pair| pair.service != chosen));
+        rest.retain(|pair| pairs.iter().all(|taken| ports(taken) != ports(pair)));
         let peers = pairs.clone();
         // Nodes that number their ports differently are still likely to have them in one order.
         let ordinal = |pair: &Pair, side: usize| {
@@ -87,8 +101,9 @@ pub fn choose(ranked: impl IntoIterator<Item = Pair>) -> SmallVec<[Pair; MOST_RA
 }
 
 impl Pair {
+    /// Whether both can serve one peer. UD has no reads to share.
     pub fn goes_with(self, other: Self) -> bool {
-        self.tier == other.tier && self.ours != other.ours && self.theirs != other.theirs
+        self.service != Service::Ud && self.tier == other.tier && self.ours != other.ours && self.theirs != other.theirs
     }
 }
 
@@ -103,7 +118,10 @@ pub mod tests {
 
     fn ranked(ours: &[Port], theirs: &[Port], leads: bool) -> Vec<Pair> {
         let ends = |ports: &[Port]| -> Vec<_> {
-            ports.iter().map(|&(service, place, mbps, _)| End { service, place, mbps }).collect()
+            ports
+                .iter()
+                .map(|&(service, place, mbps, _)| End { service, link_layer: LinkLayer::Ethernet, place, mbps })
+                .collect()
         };
         rank(&ends(ours), &ends(theirs), leads, |our, their| match (ours[our].3, theirs[their].3) {
             (0, 0) => Some(Reach::LinkLocal),
@@ -150,6 +168,13 @@ pub mod tests {
     #[test]
     fn a_peer_without_dc_is_reached_by_ud() {
         assert_eq!(between(&[(Dc, 0, 100, 1), (Ud, 0, 100, 1)], &[(Ud, 0, 100, 1)]), [(1, 0)]);
+    }
+
+    #[test]
+    fn each_pair_of_ports_is_tried_once_with_its_best_service() {
+        let ports = [(Dc, 0, 100, 1), (Ud, 0, 100, 1), (Ud, 1, 100, 2)];
+        let order: Vec<_> = ranked(&ports, &ports, true).iter().map(|pair| (pair.ours, pair.tier)).collect();
+        assert_eq!(order, [(0, 0), (2, 1)]);
     }
 
     fn ports() -> impl Strategy<Value = Vec<Port>> {

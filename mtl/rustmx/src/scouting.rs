@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use rustmx_rdma::{Kind, Listing, Scout, TICK, Verdict};
-use rustmx_transport::{PeerId, PeerName, Reads, Route, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Route, Sink, Transport};
 use smallvec::SmallVec;
 
 use crate::address::Entry;
@@ -66,19 +66,11 @@ impl Rails {
         let theirs = theirs.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?;
         let our_ends: Vec<_> = self.endpoints.iter().map(|endpoint| End::from(&endpoint.listing)).collect();
         let their_ends: Vec<_> = theirs.iter().map(End::from).collect();
-        let mut pairs = rank(&our_ends, &their_ends, self.name <= name, |our, their| {
+        let pairs = rank(&our_ends, &their_ends, self.name <= name, |our, their| {
             self.endpoints[our].listing.reach(&theirs[their]).ok()
         });
-
-        // The engine cuts its frames to the route from now on, so whichever pair becomes the lane must carry them.
-        let route_of =
-            |pair: &Pair| self.endpoints[usize::from(pair.ours)].rdma.route(&theirs[usize::from(pair.theirs)]);
-        let routes = pairs.iter().filter(|pair| pair.tier == 0).map(route_of);
-        let route = routes.min_by_key(|route| route.frame_limit).ok_or_else(|| self.why_no_pair(&kinds, &theirs))?;
-        pairs.retain(|pair| route_of(pair).frame_limit >= route.frame_limit);
-
-        let most_rails = if route.reads == Reads::Never { 1 } else { MOST_RAILS };
-        let mut inquiry = Inquiry::new(&pairs, most_rails);
+        let &best = pairs.first().ok_or_else(|| self.why_no_pair(&kinds, &theirs))?;
+        let mut inquiry = Inquiry::new(&pairs);
         match self.scouting.scout.as_ref().filter(|_| pairs.len() > 1 && theirs.iter().all(Listing::has_scout)) {
             Some(scout) => {
                 let known = |pair| scout.reaches(self.port_of(pair), &theirs[usize::from(pair.theirs)]);
@@ -88,8 +80,15 @@ impl Rails {
             }
             None => inquiry.learn(|_| Some(true)),
         }
-        let mut search = Search { name, theirs, inquiry, best: pairs[0], refusal: None, abandoned: false };
+        let mut search = Search { name, theirs, inquiry, best, refusal: None, abandoned: false };
         self.pursue(peer, &mut search)?;
+        let route = self.lane_route(peer, &search).unwrap_or_else(|| {
+            // Whichever pair becomes the lane must carry the frames that are cut to this.
+            pairs.iter().map(|&pair| self.route_of(pair, &search)).fold(self.route_of(best, &search), |route, other| {
+                let frame_limit = route.frame_limit.min(other.frame_limit);
+                Route { frame_limit, min_piece: route.min_piece.min(frame_limit), ..route }
+            })
+        });
         if !search.inquiry.is_over() {
             if !self.scouting.is_busy() {
                 self.scouting.last_tick = Instant::now();
@@ -105,6 +104,14 @@ impl Rails {
         let hoped = self.scouting.searches.get(&peer).map(|search| search.inquiry.hoped()).unwrap_or_default();
         let alive = rails.iter().filter(|rail| rail.is_alive).map(|rail| rail.pair);
         alive.chain(hoped.into_iter().skip(rails.len())).collect()
+    }
+
+    fn route_of(&self, pair: Pair, search: &Search) -> Route {
+        self.endpoints[usize::from(pair.ours)].rdma.route(&search.theirs[usize::from(pair.theirs)])
+    }
+
+    fn lane_route(&self, peer: PeerId, search: &Search) -> Option<Route> {
+        self.plans.of(peer).first().map(|lane| self.route_of(lane.pair, search))
     }
 
     fn port_of(&self, pair: Pair) -> usize {
@@ -196,7 +203,11 @@ impl Rails {
                 }
             }
         }
-        match self.pursue(peer, &mut search) {
+        let pursued = self.pursue(peer, &mut search);
+        if let Some(route) = self.lane_route(peer, &search).filter(|_| rails == 0) {
+            sink.rerouted(peer, route);
+        }
+        match pursued {
             Err(cause) => sink.peer_failed(peer, cause),
             Ok(()) if search.inquiry.is_over() => {}
             Ok(()) => {

@@ -138,6 +138,9 @@ pub trait Sink {
     /// `peer` has owed an answer for a worrying time, but may only be stopped. Said once for each silence.
     /// `cause` names the device, the wait so far, and when the transport will give up.
     fn peer_silent(&mut self, _peer: PeerId, _cause: String) {}
+
+    /// The lane to `peer` has been settled since `connect`, and this route suits it better. The first still works.
+    fn rerouted(&mut self, _peer: PeerId, _route: Route) {}
 }
 
 /// A hint that a transport may ignore.

@@ -112,6 +112,20 @@ model_tests! {
         assert_eq!(lanes::<4>(two_by_two("auto", [0, 0]), 0), [0, 2]);
     }
 
+    #[on(devices(&["roce,rate=25,no-dc", "rate=200,lid=2", "roce,rate=25,no-dc", "rate=200,lid=3,fabric=1,subnet=0"]))]
+    fn the_pair_that_answers_may_have_another_service_and_shorter_frames() {
+        let large = two_by_two("auto", [0, 0]).map(|node| Node { job_size: 1000, ..node });
+        assert_eq!(lanes::<4>(large, 0), [0, 2]);
+        assert_eq!(shares(large), [0, 0, 6, 0]);
+    }
+
+    #[on(twice(&["roce,rate=25,mtu=256", "rate=200"]))]
+    fn a_pair_that_is_not_used_does_not_shorten_frames() {
+        assert_eq!(shares(two_by_two("ud_mlx5", [0, 0])), [0, 0, 0, 6]);
+        // The message fills about 1,600 packets of 4 KiB, or 25,000 of the other port's.
+        assert!(counter("mlx5_1.ud_requests") < 10_000);
+    }
+
     #[on(devices(&["roce,rate=25", "roce,rate=200,fabric=1", "roce,rate=25", "roce,rate=200,fabric=1,subnet=2"]))]
     fn a_fast_routed_pair_beats_a_slow_one_on_one_subnet() {
         always_on([1, 3]);
