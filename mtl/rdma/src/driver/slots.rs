@@ -40,6 +40,10 @@ impl Slots {
 
     #[inline(always)]
     pub fn bytes(&self, slot: usize, len: usize) -> &[u8] {
+        // Apart from the other case, this one test also serves as the bounds check.
+        if slot < self.first.count() {
+            return self.first.bytes(slot, len);
+        }
         let (buffers, slot) = self.find(slot);
         buffers.bytes(slot, len)
     }
