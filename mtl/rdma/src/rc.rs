@@ -54,9 +54,10 @@ impl<D: Driver> Rc<D> {
                         link.target = RcTarget { lane, queue, probe_target, ..link.target };
                     }
                     News::Ready if !link.failed => {
-                        link.lane = link.target.lane;
+                        (link.lane, link.overdue) = (link.target.lane, false);
                         self.calls -= usize::from(std::mem::take(&mut link.waiting));
                     }
+                    News::Silent(_) => link.overdue = true,
                     _ => {}
                 }
                 link.failed

@@ -111,7 +111,8 @@ impl<W: Wiring> Station<W> {
         while self.reads.all[index].posted < self.reads.all[index].into.len {
             let (lane, link) = match (self.lane_for(wiring, peer), self.links.get(peer)) {
                 (Ok(lane), Some(link)) => (lane, link),
-                (Err(SendError::Full), _) => return false,
+                // This port may only be helping, and then the data can come by another long before the timeout.
+                (Err(SendError::Full), Some(link)) if !link.overdue => return false,
                 _ => {
                     self.piece_completed(index, false);
                     return true;

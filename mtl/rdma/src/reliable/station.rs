@@ -62,6 +62,8 @@ pub struct Link<T> {
     pub owed: u16,
     /// It has asked the wiring for a lane.
     pub waiting: bool,
+    /// That has been so for a worrying time.
+    pub overdue: bool,
     pub failed: bool,
     /// It needs no [`PacketKind::Hello`], or has been sent ours.
     pub greeted: bool,
@@ -237,6 +239,7 @@ impl<W: Wiring> Station<W> {
                 credits: WINDOW,
                 owed: 0,
                 waiting: false,
+                overdue: false,
                 failed: false,
                 greeted: !W::NAMES_SENDER,
                 probing: false,

@@ -45,7 +45,7 @@ card_tests! {
             job.ranks[COMPUTES_AWAITED].computing = true;
             job.send(0, DIES_CONNECTED, 8);
             job.settle();
-            let key = job.expose(DIES_CONNECTED, 0, source.region());
+            let keys = [DIES_CONNECTED, DIES_UNCONNECTED].map(|owner| (owner, job.expose(owner, 0, source.region())));
             for busy in [COMPUTES, DIES_OWING_CREDITS] {
                 job.ranks[busy].computing = true;
                 job.fill(0, busy, if kind.service() == Service::Ud { 4000 } else { 8 });
@@ -57,7 +57,9 @@ card_tests! {
             for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {
                 assert_ne!(job.try_send(0, dead, 3000), Err(SendError::PeerFailed));
             }
-            key.inspect(|(_, key)| job.start_read(0, DIES_CONNECTED, key, 0, target.region()).unwrap());
+            for (owner, key) in keys {
+                key.inspect(|(_, key)| job.start_read(0, owner, key, 0, target.region()).unwrap());
+            }
             job
         };
         let kinds = kinds();
@@ -70,6 +72,10 @@ card_tests! {
                     (1..=LIVES).for_each(|peer| job.check(0, peer));
                 }
                 (0..50).for_each(|_| _ = job.poll());
+                let engine = &job.ranks[0].engine;
+                if engine.silences.iter().any(|(peer, cause)| *peer == DIES_UNCONNECTED && cause.starts_with("rc")) {
+                    assert_eq!(engine.reads.len(), 2, "a read waits for a connection only until the warning");
+                }
                 if round % 100 == 0 {
                     job.send(0, LIVES, 3000);
                     job.until(|job| job.has_delivered(0, LIVES));
@@ -105,7 +111,7 @@ card_tests! {
             };
             assert_eq!(silent, expected, "{kind:?}");
             let reads: Vec<_> = job.ranks[0].engine.reads.iter().map(|(_, result)| *result).collect();
-            assert_eq!(reads, if kind.service() == Service::Ud { vec![] } else { vec![Err(ReadFailed)] });
+            assert_eq!(reads, if kind.service() == Service::Ud { vec![] } else { vec![Err(ReadFailed); 2] });
         }
     }
 }
