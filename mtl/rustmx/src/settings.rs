@@ -9,13 +9,15 @@ use rustmx_transport::Loopback;
 
 use crate::Error;
 
-const RDMA_COUNTERS: [&str; 9] = [
+const RDMA_COUNTERS: [&str; 11] = [
     "bytes_read",
     "cache_hits",
     "cache_misses",
     "connections",
     "credit_stalls",
     "dropped_packets",
+    "extra_initiators",
+    "extra_send_buffers",
     "initiator_waits",
     "registration_failures",
     "retransmissions",

@@ -30,12 +30,14 @@ pub struct SendBuffers {
     /// When to add more, unless one comes back first.
     grow_at: Option<Instant>,
     warned: bool,
+    /// Extra buffers, since the start.
+    pub made: u64,
 }
 
 impl SendBuffers {
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
         let (first, free) = (Buffers::new(context, FIRST, len)?, (0..FIRST as u32).rev().collect());
-        Ok(Self { first, extra: Vec::new(), free, grow_at: None, warned: false })
+        Ok(Self { first, extra: Vec::new(), free, grow_at: None, warned: false, made: 0 })
     }
 
     /// Whether a lane that has `held` buffers may take another now.
@@ -65,7 +67,7 @@ impl SendBuffers {
         }
     }
 
-    pub fn extra_count(&self) -> usize {
+    fn extra_count(&self) -> usize {
         self.extra.len() * EXTRA
     }
 
@@ -80,6 +82,7 @@ impl SendBuffers {
                 let start = FIRST + self.extra_count();
                 self.free.extend((start..start + EXTRA).map(|buffer| buffer as u32));
                 self.extra.push(buffers);
+                self.made += EXTRA as u64;
                 self.grow_at = None;
             }
             Err(error) => {

@@ -430,7 +430,7 @@ impl<W: Wiring> Station<W> {
     pub(super) fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         report("credit_stalls", self.credit_stalls);
         report("dropped_packets", self.dropped_packets);
-        report("extra_send_buffers", self.send_buffers.extra_count() as u64);
+        report("extra_send_buffers", self.send_buffers.made);
         report("bytes_read", self.reads.bytes);
         self.cache.counters(report);
     }

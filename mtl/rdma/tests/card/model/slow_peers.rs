@@ -68,10 +68,14 @@ card_tests! {
     #[on("--device ib --lag-rate 0")]
     fn slow_peers_cannot_hold_every_initiator_or_send_buffer_and_what_they_took_comes_back() {
         for kind in kinds_with_reads() {
+            let alone = Job::new(kind, 1);
+            let registered = card_counter("registered_bytes");
+            drop(alone);
             let mut job = pass_and_recover(congested(kind, 28, 3000), 3000);
             let size = job.ranks.len() as u64;
             let queue_pairs = if kind.service() == Service::Dc { 9 * size } else { size + 2 * (5 * 28 + 1) };
-            job.until(|job| card_counter("qps") == queue_pairs && job.ranks[0].counter("extra_send_buffers") == 0);
+            assert!(job.ranks[0].counter("extra_send_buffers") > 0);
+            job.until(|_| ["qps", "registered_bytes"].map(card_counter) == [queue_pairs, size * registered]);
         }
     }
 
@@ -128,15 +132,25 @@ card_tests! {
             job.settle();
             (0..1000).for_each(|_| _ = job.poll());
             let before = card_counter("rnr_naks");
-            // Enough to use every buffer twice.
+            // Enough to use every buffer twice, and few enough that no sender needs credits from a rank that computes.
             for _ in 0..4 {
                 job.ranks[0].computing = true;
-                (1..35).for_each(|from| (0..32).for_each(|_| job.send(from, 0, 300)));
+                (1..35).for_each(|from| (0..31).for_each(|_| job.send(from, 0, 300)));
                 job.until(|job| job.ranks[1..].iter_mut().all(|rank| rank.rdma().flush()));
                 job.ranks[0].computing = false;
                 job.settle();
             }
             assert_eq!(card_counter("rnr_naks"), before);
         }
+    }
+
+    #[on(IB)]
+    fn more_creditors_than_one_round_retries_all_get_their_credits() {
+        let mut job = Job::new(Kind::DcMlx5, 41);
+        job.until(|job| {
+            (1..41).for_each(|from| while job.ranks[from].sent[0] < 300 && job.try_send(from, 0, 8).is_ok() {});
+            job.ranks[1..].iter().all(|rank| rank.sent[0] == 300)
+        });
+        job.settle();
     }
 }
