@@ -1,9 +1,15 @@
 /* Run by the build, and no part of the component: fails unless the component fits the Open MPI that it is linked to. */
 #include "c/shim.h"
 
+extern mca_mtl_base_component_2_0_0_t mca_mtl_rustmx_component;
+extern mca_pml_base_component_t mca_pml_rustmx_component;
+/* So that the linker must find all that they need. */
+__attribute__((visibility("default"))) void *components[] = {&mca_mtl_rustmx_component, &mca_pml_rustmx_component};
+
 int main(void)
 {
+    if (!*(void *volatile *)components) return 1;
     const char *misfit = shim_misfit();
-    if (misfit) printf("%s was built for %s", mca_mtl_rustmx_component.mtl_version.mca_component_name, misfit);
+    if (misfit) printf("rustmx was built for %s", misfit);
     return misfit != NULL;
 }

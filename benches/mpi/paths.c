@@ -97,6 +97,44 @@ static void deep_posted_any(int size) { posted_from(MPI_ANY_SOURCE, size); }
 static void deep_unexpected(int size) { unexpected_from(0, size, 1); }
 static void deep_unexpected_any(int size) { unexpected_from(MPI_ANY_SOURCE, size, 1); }
 
+/* Each of these leaves `size` synchronous sends unmatched, and ends them newest first. */
+static void issend_all(int size, int bytes)
+{
+    for (int tag = 0; tag < size; tag++) MPI_Issend(out, bytes, MPI_BYTE, 0, tag, WORLD, &requests[tag]);
+    exchange_on(MPI_COMM_SELF, 0);
+}
+
+static void cancelled(int size)
+{
+    int is_cancelled;
+    MPI_Status status;
+    issend_all(size, 8);
+    for (int i = 0; i < size; i++) MPI_Irecv(in, 8, MPI_BYTE, 0, OWN_TAG, WORLD, &requests[size + i]);
+    for (int i = 2 * size - 1; i >= 0; i--) MPI_Cancel(&requests[i]);
+    MPI_Wait(requests, &status);
+    MPI_Test_cancelled(&status, &is_cancelled);
+    require(is_cancelled, "a send that was not cancelled");
+    MPI_Waitall(2 * size, requests, MPI_STATUSES_IGNORE);
+}
+
+static void claimed(int size)
+{
+    static MPI_Message messages[LARGEST];
+    issend_all(size, 8);
+    for (int tag = size - 1; tag >= 0; tag--) MPI_Mprobe(0, tag, WORLD, &messages[tag], MPI_STATUS_IGNORE);
+    for (int tag = 0; tag < size; tag++) MPI_Mrecv(in, 8, MPI_BYTE, &messages[tag], MPI_STATUS_IGNORE);
+    MPI_Waitall(size, requests, MPI_STATUSES_IGNORE);
+}
+
+/* With no budget for unexpected messages, these are offered, and all are pulled before the first comes. */
+static void held(int size)
+{
+    enum { BYTES = 128 };
+    issend_all(size, BYTES);
+    for (int tag = size - 1; tag >= 0; tag--) MPI_Irecv(in, BYTES, MPI_BYTE, 0, tag, WORLD, &requests[size + tag]);
+    MPI_Waitall(2 * size, requests, MPI_STATUSES_IGNORE);
+}
+
 /* Here a "message" is an MPI_Test that finds nothing, and so makes one progress call. */
 static void idle(int size)
 {
@@ -117,6 +155,9 @@ static const struct path { const char *name; void (*run)(int); } paths[] = {
     {"deep_posted_any", deep_posted_any},
     {"deep_unexpected", deep_unexpected},
     {"deep_unexpected_any", deep_unexpected_any},
+    {"cancelled", cancelled},
+    {"claimed", claimed},
+    {"held", held},
     {"idle", idle},
 };
 

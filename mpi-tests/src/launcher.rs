@@ -13,7 +13,12 @@ use crate::{runner, settings, wrapper::system};
 /// The point-to-point layer that a job asks for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layer {
+    /// As the MTL of cm, which swaps our own table of PML functions in.
     Rustmx,
+    /// The MTL under cm's own requests.
+    PlainMtl,
+    /// Our table, selected by name.
+    Pml,
     /// Open MPI's own, to tell a fault in rustmx from one in a case or in Open MPI.
     Ob1,
 }
@@ -22,8 +27,10 @@ impl Layer {
     pub fn from_env() -> Self {
         match settings::text("RUSTMX_TEST_LAYER").map(|name| name.to_lowercase()).as_deref() {
             None | Some("rustmx") => Self::Rustmx,
+            Some("mtl") => Self::PlainMtl,
+            Some("pml") => Self::Pml,
             Some("ob1") => Self::Ob1,
-            Some(other) => panic!("RUSTMX_TEST_LAYER must be rustmx or ob1, not {other:?}"),
+            Some(other) => panic!("RUSTMX_TEST_LAYER must be rustmx, mtl, pml or ob1, not {other:?}"),
         }
     }
 }
@@ -69,6 +76,8 @@ impl Launcher {
             // ob1 reaches spawned ranks over TCP.
             Layer::Ob1 => launcher.mca("pml", "ob1").mca("btl_tcp_if_include", "lo").expecting_layer("ob1"),
             Layer::Rustmx => launcher.on_rustmx(),
+            Layer::PlainMtl => launcher.on_rustmx().on_plain_mtl(),
+            Layer::Pml => launcher.on_rustmx().on_named_pml(),
         }
     }
 
@@ -86,6 +95,14 @@ impl Launcher {
             .mca("pml", "cm")
             .mca("mtl", "rustmx")
             .expecting_layer("cm/rustmx")
+    }
+
+    pub fn on_plain_mtl(self) -> Self {
+        self.mca("pml", "cm").mca("mtl", "rustmx").mca("mtl_rustmx_shortcut", "no").expecting_layer("cm/rustmx")
+    }
+
+    pub fn on_named_pml(self) -> Self {
+        self.mca("pml", "rustmx").without_mca("mtl").expecting_layer("rustmx")
     }
 
     pub fn ranks(mut self, ranks: usize) -> Self {

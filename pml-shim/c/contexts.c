@@ -8,70 +8,62 @@
 
 #if SHIM_SESSIONS
 
-/* Zero if the id has a form that we do not know. */
+/* SHIM_CONTEXTS if the id has a form that we do not know. */
 static uint32_t context_from_group(ompi_comm_extended_cid_t id)
 {
     /* PRRTE counts down from the top. Counting up instead keeps the engine's table of contexts small. */
     uint32_t serial = (int32_t)id.cid_base < 0 ? ~(uint32_t)id.cid_base : (uint32_t)id.cid_base;
-    return id.cid_sub.u64 ? 0 : SHIM_INDEXED_CONTEXTS + serial % (SHIM_CONTEXTS - SHIM_INDEXED_CONTEXTS);
-}
-
-ompi_communicator_t *shim_communicator(uint32_t context)
-{
-    if (context < SHIM_INDEXED_CONTEXTS) return ompi_comm_lookup(context);
-    for (int i = 0; i < opal_pointer_array_get_size(&ompi_mpi_communicators); i++) {
-        ompi_communicator_t *comm = ompi_comm_lookup((uint32_t)i);
-        if (comm && shim_context(comm) == context) return comm;
-    }
-    return NULL;
-}
-
-static int number_from_group(ompi_communicator_t *comm)
-{
-    uint32_t context = context_from_group(comm->c_contextid);
-    if (!context || shim_communicator(context)) {
-        fprintf(stderr, "rustmx: no context is free for a communicator with the id %" PRIx64 ".%" PRIx64
-                ". The launcher has made over %d since one that is still in use; free that one.\n",
-                comm->c_contextid.cid_base, comm->c_contextid.cid_sub.u64, SHIM_CONTEXTS - SHIM_INDEXED_CONTEXTS - 1);
-        return OMPI_ERR_OUT_OF_RESOURCE;
-    }
-    comm->c_mtl_comm = (void *)(uintptr_t)context;
-    return OMPI_SUCCESS;
-}
-
-#else
-
-ompi_communicator_t *shim_communicator(uint32_t context)
-{
-    return ompi_comm_lookup(context);
+    return id.cid_sub.u64 ? SHIM_CONTEXTS : SHIM_INDEXED_CONTEXTS + serial % (SHIM_CONTEXTS - SHIM_INDEXED_CONTEXTS);
 }
 
 #endif
 
-int shim_add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
+static uint32_t context_for(const ompi_communicator_t *comm)
 {
-#if OMPI_MAJOR_VERSION == 5
-    comm->c_mtl_comm = (void *)(uintptr_t)comm->c_index;
+#if SHIM_SESSIONS
+    if (comm->c_contextid.cid_base) return context_from_group(comm->c_contextid);
+#endif
+#if OMPI_AT_LEAST(5, 0, 0)
+    return comm->c_index;
+#else
+    return comm->c_contextid;
+#endif
+}
+
+int shim_add_comm(ompi_communicator_t *comm)
+{
+    uint32_t context = context_for(comm), size = (uint32_t)comm->c_remote_group->grp_proc_count;
+#if OMPI_AT_LEAST(5, 0, 0)
+    comm->c_mtl_comm = (void *)(uintptr_t)context;
     /* A later session has raised the thread level, and this is the first that we hear of it. */
     if (opal_using_threads() && !shim_threaded) {
         shim_threaded = true;
         rustmx_allow_threads();
     }
 #endif
-#if SHIM_SESSIONS
-    int result = comm->c_contextid.cid_base ? number_from_group(comm) : OMPI_SUCCESS;
-    if (result != OMPI_SUCCESS) return result;
-#endif
-    comm->c_pml_comm = calloc((size_t)comm->c_remote_group->grp_proc_count, sizeof *shim_peers(comm));
-    if (!comm->c_pml_comm && comm->c_remote_group->grp_proc_count > 0) return OMPI_ERR_OUT_OF_RESOURCE;
-    rustmx_open_context(shim_context(comm));
-    return OMPI_SUCCESS;
+    comm->c_pml_comm = calloc(size, sizeof *shim_peers(comm));
+    if (!comm->c_pml_comm && size > 0) return OMPI_ERR_OUT_OF_RESOURCE;
+    RustmxCommunicator members = {comm, (uint32_t)comm->c_my_rank, size, 0};
+    if (OMPI_COMM_IS_INTER(comm)) members.local_size = (uint32_t)comm->c_local_group->grp_proc_count;
+    if (context < SHIM_CONTEXTS && rustmx_open_context(context, members)) return OMPI_SUCCESS;
+
+    fprintf(stderr, "rustmx: no context is free for a new communicator. The launcher has made over %d since one that "
+            "is still in use; free that one.\n", SHIM_CONTEXTS - SHIM_INDEXED_CONTEXTS - 1);
+    free(comm->c_pml_comm);
+    comm->c_pml_comm = NULL;
+    return OMPI_ERR_OUT_OF_RESOURCE;
 }
 
-int shim_del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm)
+int shim_del_comm(ompi_communicator_t *comm)
 {
     rustmx_close_context(shim_context(comm));
     free(comm->c_pml_comm);
     comm->c_pml_comm = NULL;
     return OMPI_SUCCESS;
+}
+
+uint64_t shim_member(void *handle, bool local, uint32_t rank)
+{
+    ompi_communicator_t *comm = handle;
+    return shim_name(ompi_group_get_proc_name(local ? comm->c_local_group : comm->c_remote_group, (int)rank));
 }

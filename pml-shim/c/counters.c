@@ -16,9 +16,9 @@ void shim_register_counters(void)
         const char *help = counter.is_peak ? "The most that this rank has held at once."
                                            : "A running total for this rank. Messages and bytes are those sent.";
         int kind = counter.is_peak ? MCA_BASE_PVAR_CLASS_HIGHWATERMARK : MCA_BASE_PVAR_CLASS_COUNTER;
-        mca_base_component_pvar_register(&mca_mtl_rustmx_component.mtl_version, counter.name, help, OPAL_INFO_LVL_4,
-                                         kind, MCA_BASE_VAR_TYPE_UNSIGNED_LONG_LONG, NULL, MCA_BASE_VAR_BIND_NO_OBJECT,
-                                         MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS, read_counter,
-                                         NULL, NULL, (void *)i);
+        mca_base_pvar_register("ompi", "mtl", "rustmx", counter.name, help, OPAL_INFO_LVL_4, kind,
+                               MCA_BASE_VAR_TYPE_UNSIGNED_LONG_LONG, NULL, MCA_BASE_VAR_BIND_NO_OBJECT,
+                               MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS | MCA_BASE_PVAR_FLAG_IWG,
+                               read_counter, NULL, NULL, (void *)i);
     }
 }

@@ -16,9 +16,8 @@ int shim_register_settings(void)
     for (size_t i = 0; i < count; i++) {
         RustmxSetting setting = rustmx_setting(i);
         shim_settings[i] = (char *)setting.fallback;
-        mca_base_component_var_register(&mca_mtl_rustmx_component.mtl_version, setting.name, setting.help,
-                                        MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_1,
-                                        MCA_BASE_VAR_SCOPE_READONLY, &shim_settings[i]);
+        mca_base_var_register("ompi", "mtl", "rustmx", setting.name, setting.help, MCA_BASE_VAR_TYPE_STRING, NULL, 0,
+                              MCA_BASE_VAR_FLAG_DWG, OPAL_INFO_LVL_1, MCA_BASE_VAR_SCOPE_READONLY, &shim_settings[i]);
     }
     return OMPI_SUCCESS;
 }

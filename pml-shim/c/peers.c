@@ -1,14 +1,14 @@
 /* Names, addresses and descriptions of processes. Each is looked up on first use: Open MPI announces only some. */
 #include "shim.h"
 
-#if OMPI_MAJOR_VERSION == 4
-#include "opal/mca/pmix/pmix.h"
-#else
+#if OMPI_AT_LEAST(5, 0, 0)
 #include "opal/mca/pmix/pmix-internal.h"
 #define OPAL_PMIX_GLOBAL PMIX_GLOBAL
 #define OPAL_PMIX_HOSTNAME PMIX_HOSTNAME
 #undef OPAL_STRING
 #define OPAL_STRING PMIX_STRING
+#else
+#include "opal/mca/pmix/pmix.h"
 #endif
 
 /* With no version in it, so that another release finds our address and can say how it differs. */
@@ -100,12 +100,4 @@ void shim_describe(uint64_t name, char *out, size_t room)
     if (process.jobid == OMPI_PROC_MY_NAME->jobid) snprintf(out, room, "rank %u on %s", process.vpid, node);
     else snprintf(out, room, "rank %u of job %u on %s", process.vpid, process.jobid, node);
     free(found);
-}
-
-bool shim_member(uint32_t context, uint32_t rank, uint64_t *name)
-{
-    ompi_communicator_t *comm = shim_communicator(context);
-    if (!comm || !comm->c_remote_group || ompi_comm_peer_invalid(comm, (int)rank)) return false;
-    *name = shim_name(ompi_comm_peer_lookup(comm, (int)rank)->super.proc_name);
-    return true;
 }

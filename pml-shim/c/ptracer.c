@@ -9,7 +9,7 @@
 /* A component's variables go when it is closed. */
 static bool open_mpi_uses_cma(void)
 {
-#if OMPI_MAJOR_VERSION >= 5
+#if OMPI_AT_LEAST(5, 0, 0)
     return mca_base_var_find("opal", "smsc", "cma", "priority") >= 0;
 #else
     enum { VADER_CMA = 1 };

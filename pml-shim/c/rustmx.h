@@ -8,6 +8,21 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+enum RustmxEntryKind
+#if __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // __STDC_VERSION__ >= 202311L
+ {
+  RUSTMX_ENTRY_KIND_BLOCKS,
+  RUSTMX_ENTRY_KIND_LOOP,
+  RUSTMX_ENTRY_KIND_END_LOOP,
+};
+#if __STDC_VERSION__ >= 202311L
+typedef enum RustmxEntryKind RustmxEntryKind;
+#else
+typedef uint8_t RustmxEntryKind;
+#endif // __STDC_VERSION__ >= 202311L
+
 enum RustmxEnding
 #if __STDC_VERSION__ >= 202311L
   : uint8_t
@@ -23,21 +38,6 @@ enum RustmxEnding
 typedef enum RustmxEnding RustmxEnding;
 #else
 typedef uint8_t RustmxEnding;
-#endif // __STDC_VERSION__ >= 202311L
-
-enum RustmxEntryKind
-#if __STDC_VERSION__ >= 202311L
-  : uint8_t
-#endif // __STDC_VERSION__ >= 202311L
- {
-  RUSTMX_ENTRY_KIND_BLOCKS,
-  RUSTMX_ENTRY_KIND_LOOP,
-  RUSTMX_ENTRY_KIND_END_LOOP,
-};
-#if __STDC_VERSION__ >= 202311L
-typedef enum RustmxEntryKind RustmxEntryKind;
-#else
-typedef uint8_t RustmxEntryKind;
 #endif // __STDC_VERSION__ >= 202311L
 
 enum RustmxProbed
@@ -85,23 +85,12 @@ typedef struct RustmxJob {
   const char *const *settings;
 } RustmxJob;
 
-typedef struct RustmxStatus {
-  uint32_t source;
-  int32_t tag;
-  size_t len;
-} RustmxStatus;
-
-typedef struct RustmxRequest {
-  uint64_t id;
-  bool (*at_once)(struct RustmxRequest *request, struct RustmxStatus status);
-} RustmxRequest;
-
-typedef struct RustmxDatatype {
+typedef struct RustmxLayout {
   uint64_t *note;
   size_t entries;
   ptrdiff_t extent;
   size_t size;
-} RustmxDatatype;
+} RustmxLayout;
 
 typedef struct RustmxEntry {
   RustmxEntryKind kind;
@@ -112,22 +101,45 @@ typedef struct RustmxEntry {
 } RustmxEntry;
 
 typedef struct RustmxHost {
-  void (*complete)(struct RustmxRequest *request, RustmxEnding ending, struct RustmxStatus status);
   int (*send_and_wait)(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
-  size_t (*pack)(void *convertor, uint8_t *out, size_t len);
-  void (*unpack)(void *convertor, const uint8_t *bytes, size_t len);
-  struct RustmxDatatype (*datatype)(void *convertor);
-  struct RustmxEntry (*entry)(void *convertor, size_t index);
+  size_t (*pack)(struct RustmxLayout *layout, uint8_t *out, size_t len);
+  void (*unpack)(struct RustmxLayout *layout, const uint8_t *bytes, size_t len);
+  struct RustmxEntry (*entry)(struct RustmxLayout *layout, size_t index);
   size_t (*address)(uint64_t name, uint8_t *out, size_t room);
   void (*describe)(uint64_t name, char *out, size_t room);
-  bool (*member)(uint32_t context, uint32_t rank, uint64_t *name);
+  uint64_t (*member)(void *communicator, bool local, uint32_t rank);
 } RustmxHost;
+
+typedef struct RustmxCommunicator {
+  void *handle;
+  uint32_t rank;
+  uint32_t remote_size;
+  uint32_t local_size;
+} RustmxCommunicator;
 
 typedef struct RustmxLabel {
   uint32_t context;
   uint32_t source;
   int32_t tag;
 } RustmxLabel;
+
+typedef struct RustmxData {
+  uint8_t *base;
+  size_t len;
+  struct RustmxLayout *layout;
+} RustmxData;
+
+typedef struct RustmxStatus {
+  uint32_t source;
+  int32_t tag;
+  size_t len;
+} RustmxStatus;
+
+typedef struct RustmxRequest {
+  uint64_t id;
+  bool (*at_once)(struct RustmxRequest *request, struct RustmxStatus status);
+  bool (*end)(struct RustmxRequest *request, RustmxEnding ending, struct RustmxStatus status, bool in_progress);
+} RustmxRequest;
 
 struct RustmxCounter rustmx_counter(size_t index);
 
@@ -156,33 +168,39 @@ bool rustmx_start(const struct RustmxJob *job,
                   bool (*publish)(const uint8_t *address, size_t len),
                   struct RustmxTrouble *trouble);
 
-bool rustmx_takes_shortcut(const char *obstacle);
+bool rustmx_takes_shortcut(const char *const *texts, const char *obstacle);
 
 void rustmx_allow_threads(void);
 
-void rustmx_stop(void);
+void rustmx_stop(bool (*outlives_us)(uint64_t name));
 
 uint32_t rustmx_peer(uint64_t name);
 
-void rustmx_open_context(uint32_t context);
+bool rustmx_open_context(uint32_t context, struct RustmxCommunicator communicator);
 
 void rustmx_close_context(uint32_t context);
 
 int rustmx_progress(void);
 
+void rustmx_drain(void);
+
 bool rustmx_try_send(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, const uint8_t *base, size_t len);
+
+bool rustmx_try_send_packed(uint32_t peer, struct RustmxLabel label, const struct RustmxData *data);
 
 int rustmx_send_bytes(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
 
 void rustmx_send(uint32_t peer,
                  struct RustmxLabel label,
                  bool synchronous,
-                 uint8_t *base,
-                 size_t len,
-                 void *convertor,
+                 const struct RustmxData *data,
                  struct RustmxRequest *request);
 
-int rustmx_receive(struct RustmxLabel label, uint8_t *base, size_t len, void *convertor, struct RustmxRequest *request);
+void rustmx_detach(const struct RustmxRequest *request);
+
+void rustmx_prepare(const uint32_t *peer, const struct RustmxData *data);
+
+void rustmx_receive(struct RustmxLabel label, const struct RustmxData *data, struct RustmxRequest *request);
 
 int rustmx_receive_bytes(uint32_t context,
                          uint32_t source,
@@ -191,11 +209,7 @@ int rustmx_receive_bytes(uint32_t context,
                          size_t len,
                          struct RustmxRequest *request);
 
-void rustmx_receive_claimed(uint64_t message,
-                            uint8_t *base,
-                            size_t len,
-                            void *convertor,
-                            struct RustmxRequest *request);
+void rustmx_receive_claimed(uint64_t message, const struct RustmxData *data, struct RustmxRequest *request);
 
 RustmxProbed rustmx_probe(struct RustmxLabel label, struct RustmxStatus *status, uint64_t *message);
 

@@ -1,43 +1,52 @@
-/* What the C files of the component share. */
+/* What the C files of the library share. `pml/` is our own table of PML functions, and `cm/` the MTL under cm's. */
 #pragma once
 
 #include "ompi_config.h"
 
 #include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/pml/pml.h"
 #include "ompi/proc/proc.h"
 #include "opal/datatype/opal_convertor.h"
 
-#if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
-#include "ompi/mca/rte/rte.h"
-#elif OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
+#define OMPI_AT_LEAST(major, minor, release)                                                \
+    (OMPI_MAJOR_VERSION * 1000000 + OMPI_MINOR_VERSION * 1000 + OMPI_RELEASE_VERSION >= \
+     (major) * 1000000 + (minor) * 1000 + (release))
+
+#if !OMPI_AT_LEAST(4, 1, 0) || OMPI_AT_LEAST(5, 1, 0)
+#error "rustmx supports Open MPI 4.1 and 5.0 only"
+#elif OMPI_AT_LEAST(5, 0, 0)
 #include "ompi/runtime/ompi_rte.h"
 #else
-#error "rustmx supports Open MPI 4.1 and 5.0 only"
+#include "ompi/mca/rte/rte.h"
 #endif
+
+#if MCA_ompi_pml_DIRECT_CALL
+#error "rustmx needs an Open MPI that chooses its PML at run time: this one was built with --enable-mca-direct"
+#endif
+
+#pragma GCC visibility push(hidden)
 
 #include "rustmx.h"
 
 /* Earlier releases give extended ids to derived communicators too, which contexts.c could not number. */
-#define SHIM_SESSIONS (OMPI_MAJOR_VERSION == 5 && OMPI_RELEASE_VERSION >= 7)
+#define SHIM_SESSIONS OMPI_AT_LEAST(5, 0, 7)
 
 _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "the engine takes wildcards as they are");
 
-/* cm puts this at the end of its request, and neither clears nor constructs it. */
-typedef struct {
-    mca_mtl_request_t super;
-    RustmxRequest engine;
-    /* The user, and each operation in flight. Of cm's requests, only guarded ones are counted: see completion.c. */
-    int32_t owners;
-    bool guarded;
-    bool is_send;
-    bool buffered;
-} request_t;
-
-/* component.c */
-extern mca_mtl_base_component_2_0_0_t mca_mtl_rustmx_component;
-extern __attribute__((visibility("hidden"))) bool shim_threaded;
+/* lifecycle.c */
+extern bool shim_threaded;
+extern bool shim_started;
+/* Open MPI has selected us. */
 extern bool shim_in_use;
+/* Whether a buffer may be on a GPU. */
+extern bool shim_devices;
+void shim_give_up(const char *why);
+int shim_bid(bool named);
+void shim_start(bool threads);
+int shim_add_procs(ompi_proc_t **procs, size_t count, int (*take_calls)(void));
+void shim_stop(void);
 
 /* fit.c */
 const char *shim_misfit(void);
@@ -53,35 +62,36 @@ void shim_register_counters(void);
 /* contexts.c */
 /* Communicators made from groups are numbered above the others, whose limit is still twice ob1's. */
 enum { SHIM_CONTEXTS = 1 << 24, SHIM_INDEXED_CONTEXTS = SHIM_SESSIONS ? 1 << 17 : SHIM_CONTEXTS };
-int shim_add_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm);
-int shim_del_comm(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm);
-ompi_communicator_t *shim_communicator(uint32_t context);
+int shim_add_comm(ompi_communicator_t *comm);
+int shim_del_comm(ompi_communicator_t *comm);
+uint64_t shim_member(void *comm, bool local, uint32_t rank);
 
-/* messages.c */
-int shim_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
-              mca_pml_base_send_mode_t mode);
-int shim_isend(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int dest, int tag, opal_convertor_t *convertor,
-               mca_pml_base_send_mode_t mode, bool blocking, mca_mtl_request_t *mtl_request);
-int shim_irecv(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, opal_convertor_t *convertor,
-               mca_mtl_request_t *mtl_request);
-int shim_iprobe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, int *found,
-                ompi_status_public_t *status);
-int shim_improbe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int source, int tag, int *found,
-                 struct ompi_message_t **message, ompi_status_public_t *status);
-int shim_imrecv(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor, struct ompi_message_t **message,
-                mca_mtl_request_t *mtl_request);
-int shim_cancel(mca_mtl_base_module_t *mtl, mca_mtl_request_t *mtl_request, int flag);
+/* layout.c */
+/* Each loop that repeats doubles a type's size at least, so no type nests more of them. */
+enum { SHIM_MOST_LOOPS = 64 };
 
-/* completion.c */
-void shim_wake(mca_mtl_request_t *mtl_request);
-void shim_guard(request_t *request, const opal_convertor_t *convertor);
-void shim_complete(RustmxRequest *engine_request, RustmxEnding ending, RustmxStatus status);
+/* A buffer that is not contiguous host memory, and how far it has been packed or unpacked. */
+typedef struct {
+    RustmxLayout summary;
+    ompi_datatype_t *type;
+    /* For device memory only. */
+    opal_convertor_t *convertor;
+    /* What the current entry's offsets count from. */
+    uintptr_t origin;
+    size_t entry, block, offset;
+    unsigned depth;
+    uint32_t passes_left[SHIM_MOST_LOOPS];
+} layout_t;
 
-/* datatype.c */
-size_t shim_pack(void *convertor, uint8_t *out, size_t len);
-void shim_unpack(void *convertor, const uint8_t *bytes, size_t len);
-RustmxDatatype shim_datatype(void *convertor);
-RustmxEntry shim_entry(void *convertor, size_t index);
+size_t shim_pack(RustmxLayout *layout, uint8_t *out, size_t len);
+void shim_unpack(RustmxLayout *layout, const uint8_t *bytes, size_t len);
+RustmxEntry shim_entry(RustmxLayout *layout, size_t index);
+
+/* probes.c */
+int shim_iprobe(int source, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status);
+int shim_improbe(int source, int tag, ompi_communicator_t *comm, int *found, struct ompi_message_t **message,
+                 ompi_status_public_t *status);
+uint64_t shim_redeem(struct ompi_message_t **message);
 
 /* peers.c */
 uint64_t shim_name(opal_process_name_t name);
@@ -92,7 +102,6 @@ char *shim_node(void);
 void shim_describe(uint64_t name, char *out, size_t room);
 void shim_publish_warnings(void);
 void shim_release_warnings(void);
-bool shim_member(uint32_t context, uint32_t rank, uint64_t *name);
 
 /* memory.c */
 bool shim_watch_memory(void);
@@ -100,22 +109,26 @@ bool shim_watch_memory(void);
 /* ptracer.c */
 bool shim_readers_admitted(void);
 
-/* shortcut.c */
-int shim_open_shortcut(void);
-void shim_close_shortcut(void);
-int shim_send_and_wait(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
+/* pml/ */
+int pml_open(void);
+void pml_close(void);
+void pml_fill_table(mca_pml_base_module_t *table);
+int pml_send_bytes_and_wait(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
 
-/* bsend.c */
-void shim_wrap_bsend_init(void);
-void shim_unwrap_bsend_init(void);
+#pragma GCC visibility pop
 
 static inline uint32_t shim_context(const ompi_communicator_t *comm)
 {
-#if OMPI_MAJOR_VERSION == 4
-    return comm->c_contextid;
-#else
+#if OMPI_AT_LEAST(5, 0, 0)
     return (uint32_t)(uintptr_t)comm->c_mtl_comm;
+#else
+    return comm->c_contextid;
 #endif
+}
+
+static inline RustmxLabel shim_label(const ompi_communicator_t *comm, int source, int tag)
+{
+    return (RustmxLabel){shim_context(comm), (uint32_t)source, tag};
 }
 
 /* For each rank, the engine's id for it plus one, or zero until it is first sent to. cm has no use for this field. */
@@ -124,11 +137,70 @@ static inline uint32_t *shim_peers(const ompi_communicator_t *comm)
     return (uint32_t *)comm->c_pml_comm;
 }
 
+static inline uint32_t shim_peer(ompi_communicator_t *comm, int rank)
+{
+    uint32_t known = __atomic_load_n(&shim_peers(comm)[rank], __ATOMIC_RELAXED);
+    return OPAL_LIKELY(known) ? known - 1 : shim_meet(comm, rank);
+}
+
+/* Keeps a communicator from being destroyed. The world never is, and under threads each count is an atomic operation. */
+static inline void shim_hold_comm(ompi_communicator_t *comm)
+{
+    if (comm != MPI_COMM_WORLD) OBJ_RETAIN(comm);
+}
+
+/* May destroy the communicator, which calls the engine. */
+static inline void shim_release_comm(ompi_communicator_t *comm)
+{
+    if (comm != MPI_COMM_WORLD) OBJ_RELEASE(comm);
+}
+
 static inline bool shim_on_device(const opal_convertor_t *convertor)
 {
-#if OMPI_MAJOR_VERSION == 4
-    return OPAL_CUDA_SUPPORT && (convertor->flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED));
-#else
+#if OMPI_AT_LEAST(5, 0, 0)
     return opal_convertor_on_device(convertor);
+#else
+    return OPAL_CUDA_SUPPORT && (convertor->flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED));
 #endif
+}
+
+static inline bool shim_is_contiguous(const ompi_datatype_t *type, size_t count)
+{
+    return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) || count == 0 || type->super.size == 0 ||
+           ((type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) && count == 1);
+}
+
+static inline uint8_t *shim_first_byte(const void *buffer, const ompi_datatype_t *type)
+{
+    return (uint8_t *)((uintptr_t)buffer + type->super.true_lb);
+}
+
+/* Describes a buffer, through `layout` if need be. `device` is its convertor if it is device memory, and else null. */
+static inline RustmxData shim_data(const void *buffer, size_t count, ompi_datatype_t *type, opal_convertor_t *device,
+                                   layout_t *layout)
+{
+    size_t len = count * type->super.size;
+    if (!device && shim_is_contiguous(type, count)) return (RustmxData){shim_first_byte(buffer, type), len, NULL};
+    layout->summary = (RustmxLayout){device ? NULL : &type->pml_data, type->super.opt_desc.used,
+                                     type->super.ub - type->super.lb, type->super.size};
+    layout->type = type;
+    layout->convertor = device;
+    layout->origin = (uintptr_t)buffer;
+    layout->entry = layout->block = layout->offset = layout->depth = 0;
+    return (RustmxData){(uint8_t *)buffer, len, &layout->summary};
+}
+
+static inline void shim_note_ending(ompi_status_public_t *out, RustmxEnding ending)
+{
+    out->MPI_ERROR = ending == RUSTMX_ENDING_TRUNCATED ? MPI_ERR_TRUNCATE
+                     : ending == RUSTMX_ENDING_FAILED  ? MPI_ERR_OTHER
+                                                       : MPI_SUCCESS;
+    out->_cancelled = ending == RUSTMX_ENDING_CANCELLED;
+}
+
+static inline void shim_note_message(ompi_status_public_t *out, RustmxStatus status)
+{
+    out->MPI_SOURCE = (int)status.source;
+    out->MPI_TAG = status.tag;
+    out->_ucount = status.len;
 }

@@ -1,6 +1,5 @@
 //! An MPI call's buffer, as the engine sees it.
 
-use std::ffi::c_void;
 use std::rc::Rc;
 use std::slice;
 
@@ -8,7 +7,7 @@ use rustmx_datatype::Plan;
 use rustmx_engine::{Buffer, copy_with};
 use rustmx_transport::Stores;
 
-use crate::host::{Request, Status};
+use crate::host::{Layout, Request, Status};
 use crate::plans::Plans;
 use crate::state::host;
 
@@ -18,54 +17,53 @@ pub struct MpiBuffer {
     len: usize,
     pub request: *mut Request,
     /// Null if the bytes are contiguous.
-    convertor: *mut c_void,
-    /// Does the convertor's work. Counted under the engine's lock, so it outlives its type and its place in the cache.
+    layout: *mut Layout,
+    /// Copies faster than the layout does. Counted under the engine's lock, so it outlives its place in the cache.
     plan: Option<Rc<Plan>>,
-    /// Kept here, since cm frees its requests before the last poll.
-    at_once: Option<unsafe extern "C" fn(*mut Request, Status) -> bool>,
 }
 
 impl MpiBuffer {
-    /// `convertor` is null if the `len` bytes from `base` are the message.
+    /// `layout` is null if the `len` bytes from `base` are the message.
     ///
     /// # Safety
-    /// The memory, the convertor and the request stay valid, and the operation's alone, until it completes.
+    /// The memory, the layout and the request stay valid, and the operation's alone, until it completes.
     #[inline(always)]
     pub unsafe fn new(
         base: *mut u8,
         len: usize,
-        convertor: *mut c_void,
+        layout: *mut Layout,
         request: *mut Request,
         plans: &mut Plans,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let plan = if convertor.is_null() { None } else { unsafe { plan_for(convertor, len, plans) } };
-        Self { base, len, request, convertor, plan, at_once: None }
+        let plan = if layout.is_null() { None } else { unsafe { plan_for(layout, len, plans) } };
+        Self { base, len, request, layout, plan }
     }
 
     /// # Safety
     /// As for `new`.
     #[inline(always)]
     pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
-        // SAFETY: the caller's promise.
-        let at_once = unsafe { (*request).at_once };
-        Self { base, len, request, convertor: std::ptr::null_mut(), plan: None, at_once }
+        Self { base, len, request, layout: std::ptr::null_mut(), plan: None }
     }
 
     /// `None` too for an empty buffer at null, where a slice may not be.
     #[inline(always)]
     fn start(&self) -> Option<*mut u8> {
-        (self.convertor.is_null() && !self.base.is_null()).then_some(self.base)
+        (self.layout.is_null() && !self.base.is_null()).then_some(self.base)
     }
 }
 
+/// The plan for a message of `len` bytes, if its type has earned one.
+///
+/// # Safety
+/// The layout is live, and so is its type.
 #[inline(never)]
-unsafe fn plan_for(convertor: *mut c_void, len: usize, plans: &mut Plans) -> Option<Rc<Plan>> {
-    // SAFETY: the convertor is live, and so is its type. The engine's lock guards the note.
+pub unsafe fn plan_for(layout: *mut Layout, len: usize, plans: &mut Plans) -> Option<Rc<Plan>> {
+    // SAFETY: the caller's promise. The engine's lock guards the note.
     unsafe {
-        let datatype = (host().datatype)(convertor);
-        let entries = (0..datatype.entries).map(|index| (host().entry)(convertor, index));
-        plans.get(datatype.note.as_mut()?, entries, datatype.extent, datatype.size, len)
+        let Layout { note, entries, extent, size } = *layout;
+        plans.get(note.as_mut()?, (0..entries).map(|index| (host().entry)(layout, index)), extent, size, len)
     }
 }
 
@@ -90,15 +88,15 @@ unsafe impl Buffer for MpiBuffer {
 
     #[inline]
     fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
-        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
+        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
             match &self.plan {
-                None if self.convertor.is_null() => {
+                None if self.layout.is_null() => {
                     copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out)
                 }
                 Some(plan) if stores == Stores::Streaming => plan.pack_streaming_raw(self.base, position, out),
                 Some(plan) => plan.pack_raw(self.base, position, out),
-                None => return (host().pack)(self.convertor, out.as_mut_ptr(), out.len()),
+                None => return (host().pack)(self.layout, out.as_mut_ptr(), out.len()),
             }
         }
         out.len()
@@ -106,20 +104,25 @@ unsafe impl Buffer for MpiBuffer {
 
     #[inline]
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
-        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a convertor needs.
+        // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
             match &self.plan {
-                None if self.convertor.is_null() => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
+                None if self.layout.is_null() => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
                 Some(plan) => plan.unpack_raw(self.base, position, bytes),
-                None => (host().unpack)(self.convertor, bytes.as_ptr(), bytes.len()),
+                None => (host().unpack)(self.layout, bytes.as_ptr(), bytes.len()),
             }
         }
+    }
+
+    fn packs_unattended(&self) -> bool {
+        // SAFETY: `new`'s promise.
+        unsafe { self.layout.as_ref() }.is_none_or(|layout| !layout.note.is_null())
     }
 
     #[inline(always)]
     fn received(&mut self, status: rustmx_engine::Status) -> bool {
         let status = Status { source: status.source, tag: status.tag, len: status.len };
         // SAFETY: `new`'s promise, and the function does not call back.
-        status.len <= self.len && self.at_once.is_some_and(|end| unsafe { end(self.request, status) })
+        status.len <= self.len && unsafe { (*self.request).at_once.is_some_and(|end| end(self.request, status)) }
     }
 }

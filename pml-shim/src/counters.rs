@@ -29,8 +29,9 @@ pub extern "C" fn rustmx_counter(index: usize) -> Counter {
 
 /// Tools also read before the engine has started, and after it has stopped.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_counter_value(index: usize, running: bool) -> u64 {
-    total(index, &if running { state::with(|shim| shim.engine.counters()) } else { Vec::new() })
+pub unsafe extern "C" fn rustmx_counter_value(index: usize, running: bool) -> u64 {
+    // SAFETY: MPI_T's calls keep to the thread level too.
+    total(index, &if running { unsafe { state::with(|shim| shim.engine.counters()) } } else { Vec::new() })
 }
 
 /// Keeps the counts of an engine that is about to end.

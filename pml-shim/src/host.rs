@@ -2,16 +2,21 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use rustmx_engine::Group;
 use rustmx_transport::{Directory, PeerName, Unreachable};
+
+use crate::state::host;
 
 /// Our part of an MPI request.
 #[repr(C)]
 pub struct Request {
     /// The engine's name for the operation: an index and a generation.
     pub id: u64,
-    /// Ends a receive whose message has come whole and fits, without calling back. If it says no, `Host::complete`
-    /// follows as usual. Only `rustmx_receive_bytes` reads it.
+    /// Ends a receive whose message has come whole and fits, without calling back. If it is null or says no, `end`
+    /// follows.
     pub at_once: Option<unsafe extern "C" fn(request: *mut Request, status: Status) -> bool>,
+    /// Ends the operation, and may call back in. Outside progress it may refuse, and progress then calls it again.
+    pub end: unsafe extern "C" fn(request: *mut Request, ending: Ending, status: Status, in_progress: bool) -> bool,
 }
 
 #[repr(C)]
@@ -52,30 +57,70 @@ pub struct Entry {
     pub stride: isize,
 }
 
+/// The start of C's account of a buffer that is not contiguous host memory.
 #[repr(C)]
-pub struct Datatype {
-    /// A word that lives and dies with the type and starts at zero. Null if only the convertor may touch the memory.
+pub struct Layout {
+    /// A word that lives and dies with the datatype and starts at zero. Null for device memory, which only Open MPI's
+    /// convertor may touch.
     pub note: *mut u64,
     pub entries: usize,
     pub extent: isize,
     pub size: usize,
 }
 
-/// None of these calls back into Rust, except the first two.
+/// None of these calls back into Rust, except the first.
 #[repr(C)]
 pub struct Host {
-    pub complete: unsafe extern "C" fn(request: *mut Request, ending: Ending, status: Status),
     /// A standard blocking send, which returns Open MPI's code.
     pub send_and_wait:
         unsafe extern "C" fn(peer: u32, context: u32, source: u32, tag: i32, base: *mut u8, len: usize) -> c_int,
-    pub pack: unsafe extern "C" fn(convertor: *mut c_void, out: *mut u8, len: usize) -> usize,
-    pub unpack: unsafe extern "C" fn(convertor: *mut c_void, bytes: *const u8, len: usize),
-    pub datatype: unsafe extern "C" fn(convertor: *mut c_void) -> Datatype,
-    pub entry: unsafe extern "C" fn(convertor: *mut c_void, index: usize) -> Entry,
+    /// Each goes on from where the last call on the layout stopped.
+    pub pack: unsafe extern "C" fn(layout: *mut Layout, out: *mut u8, len: usize) -> usize,
+    pub unpack: unsafe extern "C" fn(layout: *mut Layout, bytes: *const u8, len: usize),
+    pub entry: unsafe extern "C" fn(layout: *mut Layout, index: usize) -> Entry,
     /// Copies a peer's address if it fits, and returns its length, or zero if it published none.
     pub address: unsafe extern "C" fn(name: u64, out: *mut u8, room: usize) -> usize,
     pub describe: unsafe extern "C" fn(name: u64, out: *mut c_char, room: usize),
-    pub member: unsafe extern "C" fn(context: u32, rank: u32, name: *mut u64) -> bool,
+    /// The name of a rank in a communicator's local or remote group.
+    pub member: unsafe extern "C" fn(communicator: *mut c_void, local: bool, rank: u32) -> u64,
+}
+
+#[repr(C)]
+pub struct Communicator {
+    pub handle: *mut c_void,
+    pub rank: u32,
+    pub remote_size: u32,
+    /// Zero unless it is an intercommunicator.
+    pub local_size: u32,
+}
+
+// SAFETY: a communicator belongs to the process, and its groups never change.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    fn names(&self, local: bool, ranks: impl Iterator<Item = u32>) -> impl Iterator<Item = PeerName> {
+        // SAFETY: the engine drops this before the communicator loses its groups, and the callers keep to their sizes.
+        ranks.map(move |rank| PeerName(unsafe { (host().member)(self.handle, local, rank) }))
+    }
+
+    fn others(&self, size: u32) -> impl Iterator<Item = u32> {
+        (self.rank + 1..size).chain(0..self.rank.min(size))
+    }
+}
+
+impl Group for Communicator {
+    fn source(&self, rank: u32) -> Option<PeerName> {
+        self.names(false, (rank < self.remote_size).then_some(rank).into_iter()).next()
+    }
+
+    fn other_sources(&self) -> Vec<PeerName> {
+        let namesake = (self.local_size > 0 && self.rank < self.remote_size).then_some(self.rank);
+        self.names(false, self.others(self.remote_size).chain(namesake)).collect()
+    }
+
+    fn other_members(&self) -> Vec<PeerName> {
+        self.other_sources().into_iter().chain(self.names(true, self.others(self.local_size))).collect()
+    }
 }
 
 impl Directory for &'static Host {
@@ -103,11 +148,5 @@ impl Directory for &'static Host {
         // SAFETY: it writes at most that many bytes.
         unsafe { (self.describe)(name.0, text.as_mut_ptr().cast(), text.len() - 1) };
         CStr::from_bytes_until_nul(&text).expect("the last byte is zero").to_string_lossy().into()
-    }
-
-    fn member(&mut self, context: u32, rank: u32) -> Option<PeerName> {
-        let mut name = 0;
-        // SAFETY: it writes one word.
-        unsafe { (self.member)(context, rank, &mut name) }.then_some(PeerName(name))
     }
 }

@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+mod completion;
 mod counters;
+mod courier;
 mod host;
 mod lifecycle;
 mod log;

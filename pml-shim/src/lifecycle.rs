@@ -13,9 +13,9 @@ use rustmx_transport::{Directory, PeerName, Transport};
 use crate::host::Host;
 use crate::plans::Plans;
 use crate::state::{self, Shim};
-use crate::{counters, log};
+use crate::{counters, courier, log};
 
-/// Every send has completed by now, so only last frames and acknowledgements can be outstanding.
+/// For acknowledgements, which only spare a peer that is ending too from sending again.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 #[repr(C)]
@@ -182,18 +182,20 @@ pub unsafe extern "C" fn rustmx_start(
         return false;
     }
     let engine = Engine::new(router, Box::new(host), internal::engine_options(&settings));
-    let shim = Shim { engine, plans: Plans::default(), shortcut_allowed: internal::shortcut(&settings) };
-    state::start(shim, host, job.threaded);
+    // SAFETY: Open MPI makes no other call while it starts us.
+    unsafe { state::start(Shim { engine, plans: Plans::default(), deferred: Default::default() }, host, job.threaded) };
     true
 }
 
-/// Decides whether the commonest calls go past cm. `obstacle` is null, or says why they cannot.
+/// Decides whether our table takes the place of cm's. `obstacle` is null, or says why it cannot.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_takes_shortcut(obstacle: *const c_char) -> bool {
-    // SAFETY: the caller's string.
-    let obstacle = (!obstacle.is_null()).then(|| unsafe { CStr::from_ptr(obstacle) }.to_string_lossy());
-    let obstacle =
-        if state::with(|shim| shim.shortcut_allowed) { obstacle } else { Some("mtl_rustmx_shortcut is off".into()) };
+pub unsafe extern "C" fn rustmx_takes_shortcut(texts: *const *const c_char, obstacle: *const c_char) -> bool {
+    // SAFETY: the caller's strings.
+    let (allowed, obstacle) = unsafe {
+        let allowed = settings(texts, |name| name == "shortcut").as_ref().is_ok_and(internal::shortcut);
+        (allowed, (!obstacle.is_null()).then(|| CStr::from_ptr(obstacle).to_string_lossy()))
+    };
+    let obstacle = if allowed { obstacle } else { Some("mtl_rustmx_shortcut is off".into()) };
     if let Some(why) = &obstacle {
         tracing::info!("every call passes through cm, since {why}");
     }
@@ -202,16 +204,25 @@ pub unsafe extern "C" fn rustmx_takes_shortcut(obstacle: *const c_char) -> bool 
 
 /// For a session that asks for more threads than the first did. No other thread may be inside MPI.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_allow_threads() {
-    if let Some(shim) = state::stop() {
-        state::start(shim, state::host(), true);
-    }
+pub unsafe extern "C" fn rustmx_allow_threads() {
+    // SAFETY: the caller's promise.
+    unsafe { state::share_with_threads() };
 }
 
+/// First takes leave of each peer that `outlives_us`. No other thread may be inside MPI.
+///
+/// Communicators are gone by now, so no request is ended. Requests and datatypes are not, so last frames are safe.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_stop() {
-    // cm has freed its requests by now, so their completions stay in the queue.
-    let Some(mut shim) = state::stop() else { return };
+pub unsafe extern "C" fn rustmx_stop(outlives_us: extern "C" fn(name: u64) -> bool) {
+    courier::dismiss();
+    // SAFETY: the caller's promise.
+    let Some(mut shim) = (unsafe { state::stop() }) else { return };
+    let mut parting = shim.engine.start_parting(|name| outlives_us(name.0));
+    let start = Instant::now();
+    while !shim.engine.part(&mut parting) {
+        // A peer may compute for long before it takes what we owe it.
+        std::thread::sleep((start.elapsed() / 100).min(Duration::from_millis(1)));
+    }
     let start = Instant::now();
     while !shim.engine.flush() && start.elapsed() < FLUSH_LIMIT {
         std::thread::yield_now();

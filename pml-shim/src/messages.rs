@@ -1,13 +1,19 @@
-//! The C half's calls that move messages. A pointer that one is given stays valid until its request completes.
+//! The C half's calls that move messages.
+//!
+//! Each is made inside an MPI call, and a pointer that one is given stays valid until its request ends. Those are the
+//! promises that every `SAFETY` here rests on.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use rustmx_engine::{Envelope, MessageId, Mode, Pattern, ReceiveId, SendId};
 use rustmx_transport::{PeerId, PeerName};
 
-use crate::buffer::MpiBuffer;
-use crate::host::{Request, Status};
-use crate::state::{begin, host, run, with};
+use crate::buffer::{MpiBuffer, plan_for};
+use crate::completion::{progress, run};
+use crate::courier;
+use crate::host::{Communicator, Layout, Request, Status};
+use crate::state::{host, with};
 
 /// A message's envelope, or a receive's pattern with -1 for any source or tag.
 #[repr(C)]
@@ -30,6 +36,15 @@ impl Label {
     }
 }
 
+/// The bytes of a message, or the origin of its layout.
+#[repr(C)]
+pub struct Data {
+    pub base: *mut u8,
+    pub len: usize,
+    /// Null if the bytes are contiguous.
+    pub layout: *mut Layout,
+}
+
 #[repr(u8)]
 pub enum Probed {
     Nothing,
@@ -38,27 +53,44 @@ pub enum Probed {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_peer(name: u64) -> u32 {
-    with(|shim| shim.engine.peer(PeerName(name)).0)
+pub unsafe extern "C" fn rustmx_peer(name: u64) -> u32 {
+    // SAFETY: the caller's promise.
+    unsafe { with(|shim| shim.engine.peer(PeerName(name)).0) }
+}
+
+/// False if another communicator has that context. The communicator keeps its groups until the context is closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_open_context(context: u32, communicator: Communicator) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        with(|shim| {
+            let free = !shim.engine.is_open(context);
+            if free {
+                shim.engine.open_context(context, Box::new(communicator));
+            }
+            free
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_open_context(context: u32) {
-    with(|shim| shim.engine.open_context(context));
+pub unsafe extern "C" fn rustmx_close_context(context: u32) {
+    // SAFETY: the caller's promise.
+    unsafe { run(|shim| shim.engine.close_context(context)) }
 }
 
+/// Open MPI may yield the core if this returns zero.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_close_context(context: u32) {
-    run(|shim| shim.engine.close_context(context));
+pub unsafe extern "C" fn rustmx_progress() -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { progress() as c_int }
 }
 
+/// Takes in all that has arrived.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_progress() -> c_int {
-    run(
-        #[inline(always)]
-        // Open MPI may yield the core if we say that nothing has happened.
-        |shim| shim.engine.progress() + usize::from(shim.engine.has_completions()),
-    ) as c_int
+pub unsafe extern "C" fn rustmx_drain() {
+    // SAFETY: the caller's promise.
+    unsafe { run(|shim| shim.engine.drain()) }
 }
 
 /// # Safety
@@ -66,11 +98,13 @@ pub extern "C" fn rustmx_progress() -> c_int {
 #[inline(always)]
 unsafe fn try_send(peer: u32, envelope: Envelope, base: *const u8, len: usize) -> bool {
     // SAFETY: the caller's promise.
-    let payload = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(base, len) } };
-    with(
-        #[inline(always)]
-        move |shim| shim.engine.try_send(PeerId(peer), envelope, payload),
-    )
+    unsafe {
+        let payload = if len == 0 { &[][..] } else { std::slice::from_raw_parts(base, len) };
+        with(
+            #[inline(always)]
+            move |shim| shim.engine.try_send(PeerId(peer), envelope, payload),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -82,8 +116,20 @@ pub unsafe extern "C" fn rustmx_try_send(
     base: *const u8,
     len: usize,
 ) -> bool {
-    // SAFETY: the caller's bytes.
+    // SAFETY: the caller's promise.
     unsafe { try_send(peer, Envelope { context, source, tag }, base, len) }
+}
+
+/// The same for data with a layout, which is left at its start unless the message has gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_try_send_packed(peer: u32, label: Label, data: &Data) -> bool {
+    // SAFETY: the caller's promise, and only a receive's request is used.
+    unsafe {
+        with(|shim| {
+            let mut buffer = MpiBuffer::new(data.base, data.len, data.layout, null_mut(), &mut shim.plans);
+            shim.engine.try_send_packed(PeerId(peer), label.envelope(), &mut buffer)
+        })
+    }
 }
 
 /// A whole blocking send, so that the caller can end with it.
@@ -96,7 +142,7 @@ pub unsafe extern "C" fn rustmx_send_bytes(
     base: *mut u8,
     len: usize,
 ) -> c_int {
-    // SAFETY: the caller's bytes, and nothing is borrowed during the wait.
+    // SAFETY: the caller's promise, and nothing is borrowed during the wait.
     unsafe {
         if try_send(peer, Envelope { context, source, tag }, base, len) {
             0
@@ -107,45 +153,58 @@ pub unsafe extern "C" fn rustmx_send_bytes(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_send(
-    peer: u32,
-    label: Label,
-    synchronous: bool,
-    base: *mut u8,
-    len: usize,
-    convertor: *mut c_void,
-    request: *mut Request,
-) {
+pub unsafe extern "C" fn rustmx_send(peer: u32, label: Label, synchronous: bool, data: &Data, request: *mut Request) {
     let mode = if synchronous { Mode::Synchronous } else { Mode::Standard };
-    // SAFETY: the caller's promise. The id is stored before any thread can complete the request.
-    begin(request, |shim| unsafe {
-        let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
-        (*request).id = shim.engine.send(PeerId(peer), label.envelope(), mode, buffer).0;
-    });
+    // SAFETY: the caller's promise. The id is stored before any thread can end the request.
+    unsafe {
+        run(|shim| {
+            let buffer = MpiBuffer::new(data.base, data.len, data.layout, request, &mut shim.plans);
+            (*request).id = shim.engine.send(PeerId(peer), label.envelope(), mode, buffer).0;
+        });
+    }
 }
 
-/// Returns Open MPI's code for success, so that the caller can end with it.
+/// Notes that the program will not wait for a send, which must then finish without it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_receive(
-    label: Label,
-    base: *mut u8,
-    len: usize,
-    convertor: *mut c_void,
-    request: *mut Request,
-) -> c_int {
-    begin(
-        request,
-        #[inline(always)]
-        // SAFETY: as in `rustmx_send`.
-        move |shim| unsafe {
-            let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
-            (*request).id = shim.engine.receive(label.pattern(), buffer).0;
-        },
-    );
-    0
+pub unsafe extern "C" fn rustmx_detach(request: *const Request) {
+    // SAFETY: the caller's promise. If the send has ended meanwhile, its id names nothing.
+    unsafe {
+        let owes = with(|shim| {
+            shim.engine.detach(SendId((*request).id));
+            shim.engine.owes()
+        });
+        if owes {
+            courier::summon();
+        }
+    }
 }
 
-/// The same for contiguous memory, with few enough arguments to pass in registers.
+/// Does now what each start of a persistent request would otherwise check for. `peer` is null for a wildcard.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_prepare(peer: Option<&u32>, data: &Data) {
+    // SAFETY: the caller's promise, and the buffer is not kept.
+    unsafe {
+        run(|shim| match peer {
+            _ if !data.layout.is_null() => drop(plan_for(data.layout, usize::MAX, &mut shim.plans)),
+            Some(&peer) => shim.engine.prepare(PeerId(peer), &MpiBuffer::contiguous(data.base, data.len, null_mut())),
+            None => {}
+        });
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_receive(label: Label, data: &Data, request: *mut Request) {
+    // SAFETY: as in `rustmx_send`.
+    unsafe {
+        run(|shim| {
+            let buffer = MpiBuffer::new(data.base, data.len, data.layout, request, &mut shim.plans);
+            (*request).id = shim.engine.receive(label.pattern(), buffer).0;
+        });
+    }
+}
+
+/// The same for contiguous memory, with few enough arguments to pass in registers. Returns Open MPI's code for
+/// success, so that the caller can end with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_receive_bytes(
     context: u32,
@@ -155,58 +214,60 @@ pub unsafe extern "C" fn rustmx_receive_bytes(
     len: usize,
     request: *mut Request,
 ) -> c_int {
-    begin(
-        request,
-        #[inline(always)]
-        // SAFETY: as in `rustmx_send`.
-        move |shim| unsafe {
-            (*request).id =
-                shim.engine.receive(Pattern { context, source, tag }, MpiBuffer::contiguous(base, len, request)).0;
-        },
-    );
+    // SAFETY: as in `rustmx_send`.
+    unsafe {
+        run(
+            #[inline(always)]
+            move |shim| {
+                let buffer = MpiBuffer::contiguous(base, len, request);
+                (*request).id = shim.engine.receive(Pattern { context, source, tag }, buffer).0;
+            },
+        );
+    }
     0
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_receive_claimed(
-    message: u64,
-    base: *mut u8,
-    len: usize,
-    convertor: *mut c_void,
-    request: *mut Request,
-) {
+pub unsafe extern "C" fn rustmx_receive_claimed(message: u64, data: &Data, request: *mut Request) {
     // SAFETY: as in `rustmx_send`.
-    begin(request, |shim| unsafe {
-        let buffer = MpiBuffer::new(base, len, convertor, request, &mut shim.plans);
-        (*request).id = shim.engine.receive_claimed(MessageId(message), buffer).0;
-    });
+    unsafe {
+        run(|shim| {
+            let buffer = MpiBuffer::new(data.base, data.len, data.layout, request, &mut shim.plans);
+            (*request).id = shim.engine.receive_claimed(MessageId(message), buffer).0;
+        });
+    }
 }
 
 /// Claims what it finds if there is a place for the message's id.
 #[unsafe(no_mangle)]
-pub extern "C" fn rustmx_probe(label: Label, status: &mut Status, message: Option<&mut u64>) -> Probed {
-    with(|shim| {
-        let found = match message {
-            None => shim.engine.probe(label.pattern()),
-            Some(message) => shim.engine.claim(label.pattern()).map(|(id, status)| {
-                *message = id.0;
-                status
-            }),
-        };
-        match found {
-            Some(found) => *status = Status { source: found.source, tag: found.tag, len: found.len },
-            None if shim.engine.failed_source(label.pattern()).is_some() => return Probed::SourceFailed,
-            None => return Probed::Nothing,
-        }
-        Probed::Found
-    })
+pub unsafe extern "C" fn rustmx_probe(label: Label, status: &mut Status, message: Option<&mut u64>) -> Probed {
+    // SAFETY: the caller's promise.
+    unsafe {
+        run(|shim| {
+            let found = match message {
+                None => shim.engine.probe(label.pattern()),
+                Some(message) => shim.engine.claim(label.pattern()).map(|(id, status)| {
+                    *message = id.0;
+                    status
+                }),
+            };
+            match found {
+                Some(found) => *status = Status { source: found.source, tag: found.tag, len: found.len },
+                None if shim.engine.failed_source(label.pattern()).is_some() => return Probed::SourceFailed,
+                None => return Probed::Nothing,
+            }
+            Probed::Found
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_cancel(request: *const Request, is_send: bool) {
-    run(|shim| {
-        // SAFETY: the user holds the request. If it has completed meanwhile, its id names nothing.
-        let id = unsafe { (*request).id };
-        if is_send { shim.engine.cancel_send(SendId(id)) } else { shim.engine.cancel_receive(ReceiveId(id)) }
-    });
+    // SAFETY: the user holds the request. If it has completed meanwhile, its id names nothing.
+    unsafe {
+        run(|shim| {
+            let id = (*request).id;
+            if is_send { shim.engine.cancel_send(SendId(id)) } else { shim.engine.cancel_receive(ReceiveId(id)) }
+        });
+    }
 }

@@ -14,13 +14,13 @@ use crate::host::{Entry, EntryKind};
 const MOST_PLANS: usize = 4096;
 /// Index lists make the large plans. One plan may be larger, if it is the only one.
 const MOST_BYTES: usize = 64 << 20;
-/// Compiling costs about what the convertor spends on this many bytes, and as much again for each entry.
+/// Compiling costs about what a walk of the description spends on this many bytes, and as much again for each entry.
 const COMPILE_COST: usize = 16 << 10;
 const COMPILE_COST_PER_ENTRY: usize = 256;
-/// What each use of the convertor costs beside its bytes, in the same measure.
+/// What each walk costs beside its bytes, in the same measure.
 const CALL_COST: usize = 4 << 10;
 
-// A type's note is a ticket, or this, or else what the convertor has spent on the type so far.
+// A type's note is a ticket, or this, or else what walks have spent on the type so far.
 const UNPLANNABLE: u64 = TICKET - 1;
 const TICKET: u64 = 1 << 63;
 
@@ -42,7 +42,7 @@ pub struct Plans {
 }
 
 impl Plans {
-    /// The type's plan for a message of `len` bytes, or `None` if the convertor should move it.
+    /// The type's plan for a message of `len` bytes, or `None` if its description should be walked.
     #[inline]
     pub fn get(
         &mut self,
@@ -62,8 +62,8 @@ impl Plans {
         if *note == UNPLANNABLE {
             return None;
         }
-        // A type may never come again, so it gets a plan only once the convertor would have cost as much.
-        let spent = if *note & TICKET == 0 { *note } else { 0 }.saturating_add((len + CALL_COST) as u64);
+        // A type may never come again, so it gets a plan only once walking it would have cost as much.
+        let spent = if *note & TICKET == 0 { *note } else { 0 }.saturating_add(len.saturating_add(CALL_COST) as u64);
         if spent < (COMPILE_COST + entries.len() * COMPILE_COST_PER_ENTRY) as u64 {
             *note = spent;
             return None;
@@ -172,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn a_nest_past_the_limit_goes_to_the_convertor() {
+    fn a_nest_past_the_limit_gets_no_plan() {
         let open = Entry { kind: EntryKind::Loop, offset: 0, len: 0, count: 1, stride: 0 };
         let mut entries = vec![open; 100_000];
         entries.push(Entry { kind: EntryKind::Blocks, len: 8, ..open });

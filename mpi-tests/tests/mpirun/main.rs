@@ -2,8 +2,8 @@
 
 mod hosts;
 mod selection;
-mod shortcut;
 mod surroundings;
+mod ways_in;
 
 use std::{collections::BTreeMap, process::ExitCode, thread};
 
@@ -77,7 +77,7 @@ fn main() -> ExitCode {
         }
     }
     trials.push(Trial::test("threads::other_cases_pass_under_thread_multiple", || Ok(under_thread_multiple()?)));
-    for test in [hosts::TESTS, selection::TESTS, shortcut::TESTS, surroundings::TESTS].into_iter().flatten() {
+    for test in [hosts::TESTS, selection::TESTS, ways_in::TESTS, surroundings::TESTS].into_iter().flatten() {
         let trial = Trial::test(test.name.trim_start_matches(concat!(module_path!(), "::")), || Ok((test.run)()?));
         trials.push(trial.with_ignored_flag(!(test.applies)()));
     }

@@ -40,7 +40,7 @@ impl<B: Buffer> Sink for State<B> {
     }
 
     fn peer_silent(&mut self, peer: PeerId, cause: String) {
-        if self.peers[peer].health == Health::Sound {
+        if self.peers[peer].health == Health::Sound && !self.peers.has_left(peer) {
             tracing::warn!("{} is silent: {cause}", self.peers.describe(peer));
         }
     }
@@ -70,7 +70,7 @@ impl<B: Buffer> State<B> {
     }
 
     #[inline(never)]
-    fn on_other(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    pub(crate) fn on_other(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
         if self.peers[from].health != Health::Garbled
             && let Err(violation) = self.dispatch(from, frame)
         {
@@ -88,14 +88,21 @@ impl<B: Buffer> State<B> {
             _ if self.peers[from].health >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
             Frame::Data { receive, offset, bytes } => self.on_data(from, receive, offset, bytes)?,
-            Frame::Control(Control::Pull { send, receive, start, end }) => {
-                self.on_pull(from, send, receive, start..end)?;
-            }
-            Frame::Control(Control::Done(send)) => self.on_verdict(from, send, Outcome::Sent)?,
-            Frame::Control(Control::Cancelled(send)) => self.on_verdict(from, send, Outcome::Cancelled)?,
-            Frame::Control(Control::Cancel { context, send }) => self.on_cancel(from, context, send),
-            Frame::Control(Control::Hold) => self.set_holding(from, true),
-            Frame::Control(Control::Resume) => self.set_holding(from, false),
+            Frame::Control(control) => self.on_control(from, control)?,
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_control(&mut self, from: PeerId, control: Control) -> Result<(), Violation> {
+        match control {
+            Control::Pull { send, receive, start, end } => self.on_pull(from, send, receive, start..end)?,
+            Control::Done(send) => self.on_verdict(from, send, Outcome::Sent)?,
+            Control::Cancelled(send) => self.on_verdict(from, send, Outcome::Cancelled)?,
+            Control::Cancel(send) => self.on_cancel(from, send),
+            Control::Hold => self.set_holding(from, true),
+            Control::Resume => self.set_holding(from, false),
+            Control::Goodbye => self.on_goodbye(from),
+            Control::Broken { context, culprit } => self.on_broken(from, context, culprit),
         }
         Ok(())
     }

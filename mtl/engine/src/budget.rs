@@ -60,7 +60,8 @@ impl<B: Buffer> State<B> {
         let whole = offered || bytes.len() == announcement.len;
         let inline = whole && bytes.len() <= KEPT_INLINE;
         let room = if inline { SmallVec::from_buf_and_len([0; KEPT_INLINE], bytes.len()) } else { SmallVec::new() };
-        let (message, kept) = self.messages.insert_and_lend(Message { peer, announcement, offered, bytes: room });
+        let (message, kept) =
+            self.messages.insert_and_lend(Message { peer, announcement, offered, claimed: false, bytes: room });
         if inline {
             copy_short(bytes, &mut kept.bytes);
         } else {
@@ -73,6 +74,7 @@ impl<B: Buffer> State<B> {
         self.budget.used += cost(&announcement, offered);
         self.budget.crest = self.budget.crest.max(self.budget.used);
 
+        self.cancellable.add(peer, announcement.send, message.slot());
         if !self.matcher.add_message(announcement.envelope, message.slot()) {
             return self.orphan(message.slot());
         }
@@ -83,10 +85,11 @@ impl<B: Buffer> State<B> {
 
     /// Forgets a message that has left the matcher.
     pub(crate) fn drop_message(&mut self, slot: u32) {
+        self.cancellable.remove(self.messages.at(slot).1);
         self.drop_message_if(slot, |_| true);
     }
 
-    /// The same, if `spent` says so.
+    /// The same for one whose sender wants no answer, if `spent` says so.
     #[inline(always)]
     pub(crate) fn drop_message_if(&mut self, slot: u32, spent: impl FnOnce(&Message) -> bool) -> bool {
         let mut freed = 0;
@@ -128,6 +131,11 @@ impl<B: Buffer> State<B> {
         for sender in std::mem::take(&mut self.budget.held) {
             self.peers.tell(sender, Control::Resume);
         }
+    }
+
+    /// Whether a payload must wait with us for its receive, because its receiver is over budget.
+    pub(crate) fn must_hold(&self, receiver: PeerId, len: usize) -> bool {
+        len > ALWAYS_EAGER && self.peers[receiver].holds_us
     }
 
     pub(crate) fn set_holding(&mut self, receiver: PeerId, holding: bool) {

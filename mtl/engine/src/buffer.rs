@@ -27,6 +27,11 @@ pub unsafe trait Buffer {
 
     fn unpack(&mut self, position: usize, bytes: &[u8]);
 
+    /// Whether `pack` may run in [`Engine::progress_unattended`](crate::Engine::progress_unattended).
+    fn packs_unattended(&self) -> bool {
+        true
+    }
+
     /// A chance to end a receive on the spot, when its message has come in one piece. After `true` the buffer is
     /// dropped, and there is no completion.
     #[inline(always)]

@@ -7,8 +7,11 @@ mod arrival;
 mod budget;
 mod buffer;
 mod cancel;
+mod collectives;
 mod failure;
 mod far_copy;
+mod goodbye;
+mod group;
 mod heap;
 pub mod matching;
 mod outgoing;
@@ -20,20 +23,26 @@ mod report;
 mod send;
 mod slab;
 mod stats;
+mod to_self;
+mod unattended;
 mod watch;
 mod wire;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use hashbrown::{HashMap, HashSet};
 use rustmx_transport::{Directory, Exposure, PeerId, PeerName, Transport};
 
 pub use buffer::{Buffer, copy_with};
+pub use goodbye::Parting;
+pub use group::Group;
 pub use matching::{Envelope, MAX_CONTEXT, Pattern};
 pub use stats::counter_names;
 pub use wire::WIRE_VERSION;
 
 use budget::Budget;
+use cancel::Cancellable;
 use matching::Matcher;
 use peers::Peers;
 use receive::{Message, Receive};
@@ -41,7 +50,11 @@ use rendezvous::Stalls;
 use send::Send;
 use slab::{Handle, Slab};
 use stats::Stats;
+use unattended::SetAside;
 use watch::Watch;
+
+/// Polls that empty the fullest transport. A flood that is still coming could keep a longer loop going for ever.
+const DRAINING_POLLS: usize = 512;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -120,7 +133,22 @@ struct State<B> {
     bytes_wanted: usize,
     messages: Slab<Message>,
     /// Senders still waiting on messages whose context closed: they can only cancel.
-    orphans: hashbrown::HashSet<(PeerId, Handle)>,
+    orphans: HashSet<(PeerId, Handle)>,
+    cancellable: Cancellable,
+    /// Those of the open contexts.
+    groups: HashMap<u32, Box<dyn Group>>,
+    /// Contexts in which a collective has failed, each with the peer to blame.
+    broken: HashMap<u32, PeerId>,
+    /// Contexts with no other source left, each with one that died.
+    deserted: HashMap<u32, PeerId>,
+    detached_sends: usize,
+    /// A control frame found no room at the last attempt.
+    answers_wait: bool,
+    /// Another thread has made progress since the program's last call.
+    unattended: bool,
+    set_aside: SetAside,
+    /// The process is ending, so a peer that ends too is no news.
+    parting: bool,
     completions: VecDeque<Completion<B>>,
     chores: VecDeque<Chore>,
     budget: Budget,
@@ -134,7 +162,9 @@ enum Chore {
     Fetch(Handle),
     Withdraw(PeerId, Exposure),
     Revoke(PeerId, Exposure),
-    Abandon(PeerId),
+    /// With the sentence that says why.
+    Abandon(PeerId, String),
+    EndCollectives(u32),
 }
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
@@ -146,7 +176,16 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             receives: Slab::default(),
             bytes_wanted: 0,
             messages: Slab::default(),
-            orphans: hashbrown::HashSet::new(),
+            orphans: HashSet::new(),
+            cancellable: Cancellable::default(),
+            groups: HashMap::new(),
+            broken: HashMap::new(),
+            deserted: HashMap::new(),
+            detached_sends: 0,
+            answers_wait: false,
+            unattended: false,
+            set_aside: SetAside::default(),
+            parting: false,
             completions: VecDeque::new(),
             chores: VecDeque::new(),
             budget: Budget::new(options.unexpected_limit),
@@ -167,8 +206,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Messages may arrive before a context's first opening, and wait for it.
-    pub fn open_context(&mut self, context: u32) {
+    pub fn open_context(&mut self, context: u32, group: Box<dyn Group>) {
         self.state.matcher.open(context);
+        self.state.groups.insert(context, group);
+    }
+
+    pub fn is_open(&self, context: u32) -> bool {
+        self.state.groups.contains_key(&context)
     }
 
     /// Drops the context's unreceived messages, and any that arrive before its id is opened again.
@@ -189,19 +233,27 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// The same, for callers that are not worth a copy of its code.
     #[inline(never)]
-    fn progress_aside(&mut self) {
-        self.progress();
+    fn progress_aside(&mut self) -> usize {
+        self.progress()
+    }
+
+    /// Takes in all that has arrived, on every lane.
+    pub fn drain(&mut self) {
+        self.drain_until(|_| false);
+    }
+
+    fn drain_until(&mut self, mut enough: impl FnMut(&mut State<B>) -> bool) {
+        for _ in 0..DRAINING_POLLS {
+            self.transport.wake_lanes();
+            if self.progress_aside() == 0 || enough(&mut self.state) {
+                return;
+            }
+        }
     }
 
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion<B>> {
         self.state.completions.pop_front()
-    }
-
-    /// The newest completion, if it is the one wanted.
-    #[inline(always)]
-    pub fn newest_completion(&mut self, wanted: impl FnOnce(&B) -> bool) -> Option<Completion<B>> {
-        wanted(&self.state.completions.back()?.buffer).then(|| self.state.completions.pop_back())?
     }
 
     #[inline]
@@ -235,7 +287,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                     Chore::Fetch(receive) => self.fetch(receive),
                     Chore::Withdraw(reader, exposure) => self.transport.withdraw(reader, exposure),
                     Chore::Revoke(reader, exposure) => self.transport.revoke(reader, exposure),
-                    Chore::Abandon(peer) => self.abandon(peer),
+                    Chore::Abandon(peer, sentence) => self.abandon(peer, sentence),
+                    Chore::EndCollectives(context) => self.state.end_collectives(context),
                 }
             }
             events += self.pump_backlogs();

@@ -3,7 +3,6 @@
 use rustmx_transport::{PeerId, Reads, Route, SendError, Stores, Transport};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::budget::ALWAYS_EAGER;
 use crate::peers::{Backlog, Health};
 use crate::send::{Send, Stage};
 use crate::slab::Handle;
@@ -22,7 +21,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     pub(crate) fn pump_backlogs(&mut self) -> usize {
         let mut frames = 0;
         let mut place = 0;
+        self.state.answers_wait = false;
         while let Some(&peer) = self.state.peers.backlogged.get(place) {
+            // Connecting would ask the program's directory.
+            if self.state.unattended && self.state.peers.route(peer).is_none() {
+                place += 1;
+                continue;
+            }
             let route = self.route(peer);
             let mut backlog = self.state.peers[peer].backlog.take().expect("a backlogged peer");
             if let Some(route) = &route {
@@ -32,6 +37,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             if backlog.is_empty() {
                 self.state.peers.recycle(backlog);
             } else if route.is_some() {
+                self.state.answers_wait |= !backlog.controls.is_empty();
                 self.state.peers[peer].backlog = Some(backlog);
                 place += 1;
                 continue;
@@ -64,16 +70,23 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// Sends all that goes before the receiver answers. After an error, a later call carries on.
     pub(crate) fn launch(&mut self, handle: Handle, route: &Route, frames: &mut usize) -> Result<(), SendError> {
-        let Some(send) = self.state.sends.get_mut(handle) else { return Ok(()) };
+        let Some((to, len)) = self.state.sends.get_mut(handle).map(|send| (send.peer, send.buffer.size())) else {
+            return Ok(());
+        };
+        let must_hold = self.state.must_hold(to, len);
+        let send = self.state.sends.at(handle.slot()).1;
+        if self.state.unattended && !send.buffer.packs_unattended() {
+            return Err(SendError::Full);
+        }
         let transport = &mut self.transport;
-        let (to, envelope, len) = (send.peer, send.envelope, send.buffer.size());
+        let envelope = send.envelope;
         let synchronous = send.mode == Mode::Synchronous;
 
         let cut = Cut::new(route, transport.stores(to), len);
 
         if send.stage == Stage::Queued {
             let small = len <= (route.eager_limit as usize).min(MAX_EAGER);
-            let held = small && len > ALWAYS_EAGER && self.state.peers[to].holds_us;
+            let held = small && must_hold;
             if !small || held {
                 offer(transport, send, handle, route)?;
                 send.stage = Stage::Offered { held };
@@ -105,6 +118,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     fn stream(&mut self, handle: Handle, route: &Route) -> Result<bool, SendError> {
         let Some(send) = self.state.sends.get_mut(handle) else { return Ok(false) };
         let Stage::Streaming { receive, end } = send.stage else { return Ok(false) };
+        if self.state.unattended && !send.buffer.packs_unattended() {
+            return Err(SendError::Full);
+        }
         let cut = Cut::new(route, self.transport.stores(send.peer), end.next_multiple_of(64));
         // The last piece may run past `end`, which could lie inside an element. The receiver clips it.
         send_piece(&mut self.transport, send, PieceHeader::data(receive, send.position), cut)?;

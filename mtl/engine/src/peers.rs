@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::num::NonZeroU8;
 use std::ops::{Index, IndexMut};
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use rustmx_transport::{Directory, PeerId, PeerName, Route};
 
 use crate::slab::Handle;
@@ -79,7 +79,10 @@ pub struct Peers {
     pub backlogged: Vec<PeerId>,
     /// An emptied backlog, kept so that a reply needs no allocation.
     spare: Option<Box<Backlog>>,
+    /// What the user has been told of each peer that has failed an operation or died.
     pub failures: HashMap<PeerId, String>,
+    /// Those that have said goodbye.
+    pub left: HashSet<PeerId>,
     pub directory: Box<dyn Directory>,
 }
 
@@ -93,14 +96,37 @@ impl Peers {
             backlogged: Vec::new(),
             spare: None,
             failures: HashMap::new(),
+            left: HashSet::new(),
             directory,
         }
     }
 
     #[inline]
     pub fn identify(&mut self, name: PeerName) -> PeerId {
-        let known = self.ids.find(self.hasher.hash_one(name), |&id| self[id].name == name).copied();
-        known.unwrap_or_else(|| self.add(name))
+        self.find(name).unwrap_or_else(|| self.add(name))
+    }
+
+    #[inline]
+    pub fn find(&self, name: PeerName) -> Option<PeerId> {
+        self.ids.find(self.hasher.hash_one(name), |&id| self[id].name == name).copied()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (PeerId, &Peer)> {
+        (0..).map(PeerId).zip(&self.peers)
+    }
+
+    #[inline]
+    pub fn has_left(&self, peer: PeerId) -> bool {
+        !self.left.is_empty() && self.left.contains(&peer)
+    }
+
+    pub fn close_short_paths(&mut self) {
+        self.peers.iter_mut().for_each(|peer| peer.allowance = 0);
+    }
+
+    /// Whether it is gone without a goodbye.
+    pub fn has_died(&self, peer: PeerId) -> bool {
+        self[peer].health >= Health::Failed && !self.has_left(peer)
     }
 
     #[cold]

@@ -43,6 +43,8 @@ pub struct Message {
     pub peer: PeerId,
     pub announcement: Announcement,
     pub offered: bool,
+    /// A matched probe has taken it out of the matcher.
+    pub claimed: bool,
     /// The payload so far, or the key of an offer.
     pub bytes: SmallVec<[u8; KEPT_INLINE]>,
 }
@@ -80,11 +82,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let receive = self.state.post(pattern, buffer);
         if !self.state.peers.failures.is_empty() {
             self.state.fail_if_source_failed(receive);
+            self.settle();
         }
         ReceiveId(receive.bits())
     }
 
-    /// The message that a receive would take now.
+    /// The message that a receive would take now. It makes progress if none is queued.
     pub fn probe(&mut self, pattern: Pattern) -> Option<Status> {
         let message = self.find_or_await(pattern)?;
         Some(self.state.messages.at(message).1.status())
@@ -95,12 +98,22 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let slot = self.find_or_await(pattern)?;
         self.state.matcher.remove_message(pattern.context, slot);
         let (handle, message) = self.state.messages.at(slot);
+        message.claimed = true;
+        self.state.cancellable.remove(message);
         Some((MessageId(handle.bits()), message.status()))
     }
 
-    /// A blocking probe is a loop of these, and must hear if its source has ended.
+    /// Looks in the transport too, so that one call sees a message that came long ago. A blocking probe is a loop of
+    /// these, and must hear if its source has ended.
+    #[inline]
     fn find_or_await(&mut self, pattern: Pattern) -> Option<u32> {
-        let message = self.state.matcher.find_message(pattern);
+        let mut message = self.state.matcher.find_message(pattern);
+        if message.is_none() {
+            self.drain_until(|state| {
+                message = state.matcher.find_message(pattern);
+                message.is_some()
+            });
+        }
         self.state.watch.probed = message.is_none().then_some(pattern);
         message
     }
@@ -221,7 +234,9 @@ impl<B: Buffer> State<B> {
             reading: 0,
         }));
         self.bytes_wanted += back;
-        if payload.len() == back || self.peers[peer].health >= Health::Failed {
+        if offered && self.peers.route(peer).is_some_and(|route| route.same_process) {
+            self.copy_from_self(handle);
+        } else if payload.len() == back || self.peers[peer].health >= Health::Failed {
             self.finish_transfer(handle);
         } else if offered {
             self.chores.push_back(Chore::Fetch(handle));
@@ -232,12 +247,12 @@ impl<B: Buffer> State<B> {
 
     /// Ends a matched receive with no read in flight. If bytes are missing, its peer has failed.
     pub(crate) fn finish_transfer(&mut self, receive: Handle) {
-        let Receive { buffer, transfer, .. } = self.receives.take(receive.slot());
+        let Receive { buffer, pattern, transfer } = self.receives.take(receive.slot());
         let transfer = transfer.expect("a matched receive");
         self.bytes_wanted -= transfer.wanted;
         assert_eq!(transfer.reading, 0, "the transport still writes to this buffer");
         if transfer.front < transfer.back {
-            return self.complete(buffer, Outcome::Failed(transfer.peer));
+            return self.complete_failed(buffer, pattern.context, pattern.tag, transfer.peer);
         }
         if let Some(send) = transfer.send.filter(|_| transfer.owes_done) {
             self.peers.tell(transfer.peer, Control::Done(send));
@@ -253,6 +268,9 @@ impl<B: Buffer> State<B> {
     }
 
     pub(crate) fn close_context(&mut self, context: u32) {
+        self.groups.remove(&context);
+        self.broken.remove(&context);
+        self.deserted.remove(&context);
         for slot in self.matcher.close(context) {
             self.orphan(slot);
         }

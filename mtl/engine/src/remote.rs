@@ -16,6 +16,13 @@ pub fn expose(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buff
     unsafe { transport.expose(reader, Region::new(bytes.as_ptr(), bytes.len())) }
 }
 
+/// Leaves the buffer's registration in the transport's cache.
+pub fn register(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buffer) {
+    if let Some((exposure, _)) = expose(transport, reader, buffer) {
+        transport.withdraw(reader, exposure);
+    }
+}
+
 /// The receive keeps its buffer, and leaves `range` alone, until the read finishes: see `Transfer::reading`.
 pub fn read(
     transport: &mut impl Transport,

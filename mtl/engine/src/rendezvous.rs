@@ -3,37 +3,41 @@
 //! Pulled fragments fill the buffer from the front, and remote reads from the back. Usually one of the two does it all.
 //! When a sender stalls, reads take over until it wakes or they meet its fragments.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use hashbrown::HashMap;
 use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
 use crate::arrival::Violation;
 use crate::peers::Health;
 use crate::slab::Handle;
 use crate::wire::Control;
-use crate::{Buffer, Engine, Outcome, State, buffer, far_copy, remote};
+use crate::{Buffer, Engine, State, far_copy, remote};
 
 /// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
 const RESCUE_LEN: usize = 512 << 10;
 /// About a core's share of the last cache. With more still to come, a fragment would leave it before it was read.
 const CACHED_LEN: usize = 4 << 20;
 
-/// Pulled receives that could be read instead.
+/// Pulled receives that could be read instead, by sender.
 pub struct Stalls {
     patience: Duration,
     next_check: Instant,
-    watched: Vec<Watched>,
+    watched: HashMap<PeerId, Watched>,
 }
 
+#[derive(Default)]
 struct Watched {
-    receive: Handle,
+    /// In the order in which the sender serves them, so only the first need be looked at.
+    receives: VecDeque<Handle>,
     /// The sender's count of fragments at the last check.
     fragments: Option<u16>,
 }
 
 impl Stalls {
     pub fn new(patience: Duration) -> Self {
-        Self { patience, next_check: Instant::now(), watched: Vec::new() }
+        Self { patience, next_check: Instant::now(), watched: HashMap::new() }
     }
 
     #[inline]
@@ -48,9 +52,6 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let Some((_, transfer)) = self.state.transfer(receive) else { return };
         let peer = transfer.peer;
         let Some(route) = self.route(peer) else { return };
-        if route.same_process {
-            return self.state.copy_from_self(receive);
-        }
         let (buffer, transfer) = self.state.transfer(receive).expect("still matched");
         transfer.owes_done = !transfer.key.is_empty();
         if buffer.as_slice().is_none() || route.reads == Reads::Never {
@@ -60,7 +61,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             return;
         }
         if !self.state.pull(receive) {
-            self.state.stalls.watched.push(Watched { receive, fragments: None });
+            self.state.stalls.watched.entry(peer).or_default().receives.push_back(receive);
         }
     }
 
@@ -90,26 +91,27 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
         let mut watched = std::mem::take(&mut self.state.stalls.watched);
         let mut rescuing = false;
-        let mut started = 0;
-        watched.retain_mut(|Watched { receive, fragments }| {
-            if rescuing {
-                return true;
-            }
-            let Some((_, transfer)) = self.state.transfer(*receive) else { return false };
-            let (peer, reading) = (transfer.peer, transfer.reading > 0);
+        watched.retain(|&peer, Watched { receives, fragments }| {
             let count = Some(self.state.peers[peer].fragments);
-            if std::mem::replace(fragments, count) != count || reading {
-                return true;
+            let stalled = !rescuing && std::mem::replace(fragments, count) == count;
+            while let Some(&receive) = receives.front() {
+                match self.state.transfer(receive) {
+                    Some((_, transfer)) if !stalled || transfer.reading > 0 => break,
+                    Some(_) => rescuing = self.read_back(receive, RESCUE_LEN),
+                    None => {}
+                }
+                if rescuing && stalled {
+                    break;
+                }
+                receives.pop_front();
             }
-            rescuing = self.read_back(*receive, RESCUE_LEN);
-            started += usize::from(rescuing);
-            rescuing
+            !receives.is_empty()
         });
         let stalls = &mut self.state.stalls;
         stalls.watched = watched;
         // One read at a time, with a poll between, shows whether the sender has woken.
         stalls.next_check = if rescuing { now } else { now + stalls.patience };
-        started
+        usize::from(rescuing)
     }
 }
 
@@ -122,16 +124,6 @@ impl<B: Buffer> State<B> {
         let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back };
         self.peers.tell(peer, pull);
         keyless
-    }
-
-    fn copy_from_self(&mut self, handle: Handle) {
-        let receive = self.receives.get_mut(handle).expect("a matched receive");
-        let transfer = receive.transfer.as_mut().expect("a matched receive");
-        let send = transfer.send.take().expect("an offer names its send");
-        buffer::copy(&mut self.sends.get_mut(send).expect("our own send").buffer, &mut receive.buffer);
-        transfer.front = transfer.back;
-        self.finish_transfer(handle);
-        self.finish_send(send, Outcome::Sent);
     }
 
     pub(crate) fn on_data(

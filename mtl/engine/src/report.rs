@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::matching::is_collective;
 use crate::send::Stage;
 use crate::{Buffer, Envelope, Mode, Pattern, State};
 
@@ -27,7 +28,7 @@ fn near_miss(pattern: Pattern, envelope: Envelope) -> Option<String> {
     let Envelope { context, source, tag } = envelope;
     let matches = |pattern: Pattern| pattern.context == context && pattern.matches(envelope);
     // A collective's message is never the one that a user's receive was meant for, nor the other way round.
-    if (tag < Pattern::ANY_TAG) != (pattern.tag < Pattern::ANY_TAG) {
+    if is_collective(tag) != is_collective(pattern.tag) {
         None
     } else if matches(Pattern { tag, ..pattern }) {
         Some(format!("the right source but tag {tag}"))

@@ -1,6 +1,6 @@
 //! Starts sends, and acts on their receivers' answers.
 
-use rustmx_transport::{Exposure, PeerId, RemoteKey, Route, Stores, Transport};
+use rustmx_transport::{Exposure, PeerId, Reads, RemoteKey, Route, Stores, Transport};
 
 use crate::arrival::Violation;
 use crate::budget::ALWAYS_EAGER;
@@ -8,7 +8,7 @@ use crate::peers::Health;
 use crate::slab::Handle;
 use crate::stats::Protocol;
 use crate::wire::ShortHeader;
-use crate::{Buffer, Chore, Engine, Envelope, Mode, Outcome, SendId, State, Status, buffer};
+use crate::{Buffer, Chore, Engine, Envelope, Mode, Outcome, SendId, State, buffer, remote};
 
 /// A rank that only sends must still hear a `Hold`, so it polls each time it has sent about this many bytes.
 const ALLOWANCE: u32 = 256 << 10;
@@ -30,6 +30,17 @@ pub struct Send<B> {
     /// The next byte to pack.
     pub position: usize,
     pub exposed: Option<Box<(Exposure, RemoteKey)>>,
+    /// Nobody waits for it: see [`Engine::detach`].
+    pub detached: bool,
+    /// A `Cancel` has gone to the receiver.
+    pub cancelling: bool,
+}
+
+impl<B> Send<B> {
+    fn new(buffer: B, peer: PeerId, envelope: Envelope, mode: Mode) -> Self {
+        let (stage, exposed) = (Stage::Queued, None);
+        Self { buffer, peer, envelope, mode, stage, position: 0, exposed, detached: false, cancelling: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +88,23 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         in_line || self.try_send_by_call(to, first, second, payload)
     }
 
+    /// The same for a buffer that is not contiguous.
+    pub fn try_send_packed(&mut self, to: PeerId, envelope: Envelope, buffer: &mut B) -> bool {
+        let len = buffer.size();
+        let stores = if len < NEVER_STREAMED { Stores::Cached } else { self.transport.stores(to) };
+        len > 0 && self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores))
+    }
+
+    /// Connects to a peer, and registers the bytes of a message that is going to be read, before either is needed.
+    pub fn prepare(&mut self, peer: PeerId, buffer: &B) {
+        if let Some(Route { reads: Reads::From(least), eager_limit, .. }) = self.route(peer)
+            && buffer.size() > least.max(eager_limit) as usize
+        {
+            remote::register(&mut self.transport, peer, buffer);
+        }
+        self.settle();
+    }
+
     /// Takes the header in pieces, which then stay in registers on the short path.
     #[inline(never)]
     fn try_send_by_call(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
@@ -121,48 +149,31 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
-    pub fn send(&mut self, to: PeerId, envelope: Envelope, mode: Mode, mut buffer: B) -> SendId {
-        let Some(route) = self.route(to) else {
-            self.settle();
-            self.state.complete(buffer, Outcome::Failed(to));
-            return SendId(0);
+    pub fn send(&mut self, to: PeerId, envelope: Envelope, mode: Mode, buffer: B) -> SendId {
+        let Some(route) = self.route(to).filter(|_| self.state.may_send(to, envelope)) else {
+            return self.refuse(Send::new(buffer, to, envelope, mode));
         };
-        // A short message that is not contiguous needs no entry in any table either.
-        if mode == Mode::Standard && !route.same_process && buffer.size() > 0 && buffer.as_slice().is_none() {
-            let (stores, len) = (self.transport.stores(to), buffer.size());
-            if self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores)) {
-                self.state.complete(buffer, Outcome::Sent);
-                return SendId(0);
+        if route.same_process {
+            let send = self.state.send_to_self(Send::new(buffer, to, envelope, mode), &route);
+            // It may have told itself to hold its payloads, or to resume.
+            if self.settle() > 0 || self.state.peers[to].holds_us {
+                self.progress_aside();
             }
+            return send;
         }
         let peer = &mut self.state.peers[to];
         let spent = buffer.size().saturating_add(MESSAGE_COST);
         peer.allowance = (peer.allowance as usize).saturating_sub(spent) as u32;
-        if peer.allowance == 0 || route.same_process {
+        if peer.allowance == 0 {
             self.progress_aside();
+            if !self.state.may_send(to, envelope) {
+                return self.refuse(Send::new(buffer, to, envelope, mode));
+            }
             self.renew_allowance(to, &route);
         }
 
         let state = &mut self.state;
-        if state.peers[to].health != Health::Sound {
-            state.complete(buffer, Outcome::Failed(to));
-            return SendId(0);
-        }
-        // The poll above delivered all earlier messages to self, so this one overtakes none.
-        if route.same_process
-            && state.peers[to].backlog.is_none()
-            && let Some(slot) = state.matcher.take_receive(envelope)
-        {
-            let mut target = state.receives.take(slot).buffer;
-            buffer::copy(&mut buffer, &mut target);
-            state.stats.count(state.peers[to].stats_row, Protocol::Direct, buffer.size());
-            state.complete(target, Outcome::Received(Status::of(envelope, buffer.size())));
-            state.complete(buffer, Outcome::Sent);
-            return SendId(0);
-        }
-
-        let send = Send { buffer, peer: to, envelope, mode, stage: Stage::Queued, position: 0, exposed: None };
-        let send = state.sends.insert(send);
+        let send = state.sends.insert(Send::new(buffer, to, envelope, mode));
         let first_in_line = state.peers[to].backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty());
         if !(first_in_line && self.launch(send, &route, &mut 0).is_ok()) {
             self.state.peers.backlog(to).sends.push_back(send);
@@ -174,10 +185,23 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         SendId(send.bits())
     }
 
+    /// Fails a send that cannot go. One to a peer that has left waits instead, since it may be cancelled.
+    #[cold]
+    fn refuse(&mut self, send: Send<B>) -> SendId {
+        self.settle();
+        let Envelope { context, tag, .. } = send.envelope;
+        match self.state.culprit(context, tag) {
+            None if self.state.peers.has_left(send.peer) => return SendId(self.state.sends.insert(send).bits()),
+            culprit => self.state.complete_failed(send.buffer, context, tag, culprit.unwrap_or(send.peer)),
+        }
+        self.settle();
+        SendId(0)
+    }
+
     /// Opens the short path again, unless a send is waiting: it must not be overtaken.
     fn renew_allowance(&mut self, to: PeerId, route: &Route) {
         let peer = &mut self.state.peers[to];
-        if peer.health == Health::Sound && peer.backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty()) {
+        if self.state.broken.is_empty() && peer.backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty()) {
             peer.allowance = ALLOWANCE;
             peer.short_limit =
                 if peer.holds_us { ALWAYS_EAGER } else { short_limit(route) }.try_into().unwrap_or(u16::MAX);
@@ -204,8 +228,16 @@ fn short_limit(route: &Route) -> usize {
 }
 
 impl<B: Buffer> State<B> {
+    #[inline]
+    fn may_send(&self, to: PeerId, Envelope { context, tag, .. }: Envelope) -> bool {
+        self.peers[to].health == Health::Sound && !self.peers.has_left(to) && self.culprit(context, tag).is_none()
+    }
+
     pub(crate) fn finish_send(&mut self, send: Handle, outcome: Outcome) {
-        let Some(Send { buffer, peer, stage, exposed, .. }) = self.sends.remove(send) else { return };
+        let Some(Send { buffer, peer, envelope, stage, exposed, detached, .. }) = self.sends.remove(send) else {
+            return;
+        };
+        self.detached_sends -= usize::from(detached);
         self.sends.trim();
         if outcome == Outcome::Sent {
             let protocol = match stage {
@@ -220,7 +252,15 @@ impl<B: Buffer> State<B> {
             let end = if matches!(outcome, Outcome::Failed(_)) { Chore::Revoke } else { Chore::Withdraw };
             self.chores.push_back(end(peer, exposed.0));
         }
-        self.complete(buffer, outcome);
+        let culprit = match outcome {
+            Outcome::Failed(culprit) => Some(culprit),
+            Outcome::Cancelled => self.culprit(envelope.context, envelope.tag),
+            _ => None,
+        };
+        match culprit {
+            Some(culprit) => self.complete_failed(buffer, envelope.context, envelope.tag, culprit),
+            None => self.complete(buffer, outcome),
+        }
     }
 
     /// The send that a peer's answer names, if that peer has been told of it.

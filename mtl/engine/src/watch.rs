@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use rustmx_transport::{PeerId, Transport};
 
+use crate::matching::is_collective;
 use crate::peers::Health;
+use crate::receive::Receive;
 use crate::send::Stage;
 use crate::slab::KEPT_ENTRIES;
-use crate::{Buffer, Engine, Pattern};
+use crate::{Buffer, Engine, Pattern, State};
 
 /// Polls between looks at the clock, which then costs too little to measure.
 const POLLS_PER_LOOK: u32 = 256;
@@ -19,6 +21,8 @@ const POLLS_PER_TIMED_LOOK: u32 = 8;
 const ROUND: Duration = Duration::from_secs(1);
 /// After this long with nothing happening, a send that the receiver's budget holds back is worth a warning.
 const LONG_HOLD: Duration = Duration::from_secs(5);
+/// How long a waiting rank has to cancel its sends to a peer that has left, before they fail.
+const TIME_TO_CANCEL: Duration = Duration::from_secs(5);
 /// A longer gap between looks means that the rank was computing, not waiting.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
 
@@ -88,14 +92,18 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         if self.state.completions.is_empty() {
             self.state.completions.shrink_to(KEPT_ENTRIES);
         }
-        for peer in self.awaited_peers() {
+        let stuck = idle >= ROUND / 2;
+        for peer in self.awaited_peers(stuck) {
             // Only connecting shows that a peer is unreachable, and a rank that waits for it would otherwise hang.
-            if idle >= ROUND / 2 {
+            if stuck {
                 self.route(peer);
             }
             if self.state.peers.route(peer).is_some() && self.state.peers[peer].health == Health::Sound {
                 self.transport.check(peer);
             }
+        }
+        if stuck {
+            self.state.fail_hopeless(idle);
         }
         self.settle();
         if idle >= LONG_HOLD && !self.state.watch.warned_of_hold {
@@ -103,18 +111,30 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
     }
 
-    fn awaited_peers(&mut self) -> HashSet<PeerId> {
+    /// The peers whose death would leave an operation waiting. Wildcards count only once the rank is `stuck`.
+    fn awaited_peers(&mut self, stuck: bool) -> HashSet<PeerId> {
         let state = &mut self.state;
         let mut peers: HashSet<_> = state.sends.iter().map(|(_, send)| send.peer).collect();
-        peers.extend(state.peers.backlogged.iter().copied());
-        let mut sources: HashSet<_> = state.watch.probed.take().into_iter().collect();
-        for (_, receive) in state.receives.iter() {
-            match &receive.transfer {
-                Some(transfer) => peers.insert(transfer.peer),
-                None => sources.insert(Pattern { tag: 0, ..receive.pattern }),
-            };
+        let mut busy = state.peers.backlogged.clone();
+        let mut patterns: HashSet<_> = state.watch.probed.take().into_iter().collect();
+        for (_, Receive { pattern, transfer, .. }) in state.receives.iter() {
+            match transfer {
+                Some(transfer) => busy.push(transfer.peer),
+                None => drop(patterns.insert(Pattern { tag: pattern.tag.clamp(-2, 0), ..*pattern })),
+            }
         }
-        peers.extend(sources.into_iter().filter_map(|pattern| state.source(pattern)));
+        for pattern in patterns {
+            if pattern.source != Pattern::ANY_SOURCE {
+                peers.extend(state.source(pattern));
+            } else if stuck && is_collective(pattern.tag) {
+                peers.extend(state.other_members(pattern.context).into_iter().map(|name| state.peers.identify(name)));
+            } else if stuck {
+                peers.extend(state.surviving_source(pattern.context));
+            }
+        }
+        // Only frames that are under way wait for one that has left.
+        peers.retain(|&peer| !state.peers.has_left(peer));
+        peers.extend(busy);
         peers
     }
 
@@ -130,5 +150,21 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             LONG_HOLD.as_secs(),
             state.peers.describe(send.peer),
         );
+    }
+}
+
+impl<B: Buffer> State<B> {
+    /// Fails what only this process could still end, now that it has waited in vain.
+    fn fail_hopeless(&mut self, idle: Duration) {
+        if !self.deserted.is_empty() {
+            self.fail_receives(|state, pattern| {
+                state.deserted.get(&pattern.context).copied().filter(|_| pattern.source == Pattern::ANY_SOURCE)
+            });
+        }
+        if idle >= TIME_TO_CANCEL {
+            let receivers = self.sends.iter().map(|(_, send)| send.peer);
+            let left: HashSet<_> = receivers.filter(|&peer| self.peers.has_left(peer)).collect();
+            left.into_iter().for_each(|peer| self.fail_sends_to(peer));
+        }
     }
 }

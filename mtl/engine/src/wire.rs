@@ -1,5 +1,6 @@
 //! The frames that engines exchange. Numbers are little-endian, and the first byte is the kind.
 
+use rustmx_transport::PeerName;
 use zerocopy::little_endian::{I32, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -7,7 +8,7 @@ use crate::Envelope;
 use crate::slab::Handle;
 
 /// Changes with any change to a frame of the engine or of a transport. Addresses carry it.
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;
 
 const SHORT: u8 = 1;
 const BEGIN: u8 = 2;
@@ -20,6 +21,8 @@ const CANCEL: u8 = 8;
 const CANCELLED: u8 = 9;
 const HOLD: u8 = 10;
 const RESUME: u8 = 11;
+const GOODBYE: u8 = 12;
+const BROKEN: u8 = 13;
 
 /// Before a whole message. With 8 bytes of payload and a transport's 12, it fits a card's completion entry.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -96,14 +99,18 @@ pub enum Control {
     /// The receiver has all that it wants.
     Done(Handle),
     /// Asks to withdraw a message. If a receive has matched it, there is no answer but the match's own.
-    Cancel {
-        context: u32,
-        send: Handle,
-    },
+    Cancel(Handle),
     Cancelled(Handle),
     /// The receiver is over its budget: offer messages instead of sending them.
     Hold,
     Resume,
+    /// The sender is ending cleanly.
+    Goodbye,
+    /// A collective has failed in this context, for want of `culprit`.
+    Broken {
+        context: u32,
+        culprit: PeerName,
+    },
 }
 
 impl ShortHeader {
@@ -167,10 +174,12 @@ impl ControlFrame {
                 (PULL, 0, [send.bits(), receive.bits(), start as u64, end as u64])
             }
             Control::Done(send) => (DONE, 0, [send.bits(), 0, 0, 0]),
-            Control::Cancel { context, send } => (CANCEL, context, [send.bits(), 0, 0, 0]),
+            Control::Cancel(send) => (CANCEL, 0, [send.bits(), 0, 0, 0]),
             Control::Cancelled(send) => (CANCELLED, 0, [send.bits(), 0, 0, 0]),
             Control::Hold => (HOLD, 0, [0; 4]),
             Control::Resume => (RESUME, 0, [0; 4]),
+            Control::Goodbye => (GOODBYE, 0, [0; 4]),
+            Control::Broken { context, culprit } => (BROKEN, context, [0, 0, culprit.0, 0]),
         };
         let kind_and_context = (context << 8 | u32::from(kind)).into();
         Self { kind_and_context, send: send.into(), receive: receive.into(), start: start.into(), end: end.into() }
@@ -186,10 +195,14 @@ impl ControlFrame {
                 end: self.end.get() as usize,
             },
             DONE => Control::Done(send?),
-            CANCEL => Control::Cancel { context: self.kind_and_context.get() >> 8, send: send? },
+            CANCEL => Control::Cancel(send?),
             CANCELLED => Control::Cancelled(send?),
             HOLD => Control::Hold,
             RESUME => Control::Resume,
+            GOODBYE => Control::Goodbye,
+            BROKEN => {
+                Control::Broken { context: self.kind_and_context.get() >> 8, culprit: PeerName(self.start.get()) }
+            }
             _ => return None,
         })
     }
@@ -265,8 +278,9 @@ mod tests {
                 let frame = [header, bytes.clone()].concat();
                 prop_assert_eq!(parse(&frame), Some(expected));
             }
-            let cancel = Control::Cancel { context, send };
-            for control in [pull, Control::Done(send), cancel, Control::Cancelled(send), Control::Hold, Control::Resume] {
+            let broken = Control::Broken { context, culprit: PeerName(offset as u64) };
+            let answers = [pull, Control::Done(send), Control::Cancel(send), Control::Cancelled(send)];
+            for control in answers.into_iter().chain([Control::Hold, Control::Resume, Control::Goodbye, broken]) {
                 let frame = ControlFrame::new(control);
                 prop_assert_eq!(parse(frame.as_bytes()), Some(Frame::Control(control)));
             }

@@ -58,7 +58,7 @@ impl Endpoint {
         let router = Router::open(settings, &place)?;
         let (address, roster) = (us.sign(router.address()), Roster::default());
         let mut engine = Engine::new(router, Box::new(roster.clone()), engine_options(settings));
-        engine.open_context(CONTEXT);
+        engine.open_context(CONTEXT, Box::new(roster.clone()));
         let (peers, operations) = Default::default();
         let mut endpoint = Self { engine, name: us.name, size, address, roster, peers, operations, closed: false };
         endpoint.add_peer(&endpoint.address.clone())?;

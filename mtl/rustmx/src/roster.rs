@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustmx_engine::Group;
 use rustmx_transport::{Directory, PeerName, Unreachable};
 
 use crate::{Error, address};
@@ -95,8 +96,10 @@ impl Directory for Roster {
         let node = pages.find(name).map(|(member, _)| format!(" on {}", member.node));
         format!("rank {}{}", Member::rank(name), node.unwrap_or_default())
     }
+}
 
-    fn member(&mut self, _context: u32, rank: u32) -> Option<PeerName> {
+impl Group for Roster {
+    fn source(&self, rank: u32) -> Option<PeerName> {
         self.pages().ranks.get(&rank).map(|(member, _)| member.name)
     }
 }

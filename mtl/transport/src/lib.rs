@@ -3,10 +3,12 @@
 //! A transport moves reliable, ordered frames of bytes between two peers, may offer remote reads,
 //! and reports peers that fail. It knows nothing of tags or communicators.
 
+mod helper;
 mod loopback;
 mod peer;
 mod region;
 
+pub use helper::spawn_helper;
 pub use loopback::Loopback;
 pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;
@@ -223,7 +225,4 @@ pub trait Directory: Send {
 
     /// The peer as users know it: "rank 3 on node17".
     fn describe(&mut self, name: PeerName) -> String;
-
-    /// The peer that a receive means by `rank` in `context`.
-    fn member(&mut self, context: u32, rank: u32) -> Option<PeerName>;
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustmx::Settings;
 use rustmx::internal::{Place, Router};
+use rustmx_engine::Group;
 use rustmx_transport::{Directory, PeerName, Transport, Unreachable};
 
 pub trait Fabric {
@@ -35,8 +36,21 @@ impl Directory for Names {
     fn describe(&mut self, name: PeerName) -> String {
         format!("rank {}", name.0)
     }
+}
 
-    fn member(&mut self, _: u32, rank: u32) -> Option<PeerName> {
+/// A communicator of every rank in order, as one of them sees it.
+#[derive(Clone, Copy)]
+pub struct World {
+    pub rank: u32,
+    pub size: u32,
+}
+
+impl Group for World {
+    fn source(&self, rank: u32) -> Option<PeerName> {
         Some(PeerName(rank.into()))
+    }
+
+    fn other_sources(&self) -> Vec<PeerName> {
+        (self.rank + 1..self.size).chain(0..self.rank).map(|rank| PeerName(rank.into())).collect()
     }
 }

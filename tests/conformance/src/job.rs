@@ -9,7 +9,7 @@ use rustmx_engine::{
 };
 use rustmx_transport::{PeerName, Transport};
 
-use crate::{Fabric, Names, TestBuffer};
+use crate::{Fabric, Names, TestBuffer, World};
 
 pub const ANY_SOURCE: u32 = Pattern::ANY_SOURCE;
 pub const ANY_TAG: i32 = Pattern::ANY_TAG;
@@ -53,8 +53,20 @@ impl<F: Fabric> Job<F> {
     pub fn on(transports: Vec<F::Transport>, options: Options) -> Self {
         let names = Names(Arc::new(transports.iter().map(Transport::address).collect()));
         let engine = |transport| Some(Engine::new(transport, Box::new(names.clone()), options));
-        let engines = transports.into_iter().map(engine).collect();
-        Self { engines, finished: HashMap::new(), labels: 0, context: 0, mode: Mode::Standard, contiguous: true }
+        let (engines, finished) = (transports.into_iter().map(engine).collect(), HashMap::new());
+        let mut job = Self { engines, finished, labels: 0, context: 0, mode: Mode::Standard, contiguous: true };
+        job.live_ranks().into_iter().for_each(|rank| job.open_context(rank));
+        job
+    }
+
+    pub fn open_context(&mut self, rank: u32) {
+        let (context, size) = (self.context, self.engines.len() as u32);
+        self.engine(rank).open_context(context, Box::new(World { rank, size }));
+    }
+
+    pub fn detach(&mut self, op: Op) {
+        let Id::Send(send) = op.id else { panic!("only a send is detached") };
+        self.engine(op.rank).detach(send);
     }
 
     fn place(rank: u32) -> usize {
@@ -82,12 +94,16 @@ impl<F: Fabric> Job<F> {
     /// Tries the short path first, as the shim does.
     pub fn send(&mut self, from: u32, to: u32, tag: i32, bytes: &[u8]) -> Op {
         let (label, mode) = (self.label(), self.mode);
-        let buffer = TestBuffer::new(label, bytes.into(), self.contiguous);
+        let mut buffer = TestBuffer::new(label, bytes.into(), self.contiguous);
         let envelope = Envelope { context: self.context, source: from, tag };
-        let short = self.contiguous && mode == Mode::Standard;
+        let contiguous = self.contiguous;
         let engine = self.engine(from);
         let peer = engine.peer(PeerName(Self::place(to) as u64));
-        if short && engine.try_send(peer, envelope, bytes) {
+        let mut at_once = || match contiguous {
+            true => engine.try_send(peer, envelope, bytes),
+            false => engine.try_send_packed(peer, envelope, &mut buffer),
+        };
+        if mode == Mode::Standard && at_once() {
             self.finished.insert(label, Completion { buffer, outcome: Outcome::Sent });
             return Op { rank: from, label, id: Id::Send(SendId(0)) };
         }

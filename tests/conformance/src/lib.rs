@@ -7,5 +7,5 @@ pub mod network;
 pub mod rules;
 
 pub use buffer::{TestBuffer, pattern_bytes};
-pub use fabric::{Fabric, Names, routers};
+pub use fabric::{Fabric, Names, World, routers};
 pub use job::{ANY_SOURCE, ANY_TAG, Job, Op};

@@ -8,7 +8,7 @@ mod pattern;
 mod posted;
 mod unexpected;
 
-pub use pattern::{Envelope, MAX_CONTEXT, Pattern};
+pub use pattern::{Envelope, MAX_CONTEXT, Pattern, is_collective};
 
 use posted::{PostedIndex, PostedQueue};
 use unexpected::{UnexpectedIndex, UnexpectedQueue};
@@ -120,7 +120,7 @@ impl Matcher {
     }
 
     /// The waiting messages, oldest first.
-    pub fn messages(&mut self, context: u32) -> impl Iterator<Item = u32> {
+    fn messages(&mut self, context: u32) -> impl Iterator<Item = u32> {
         self.contexts.get(context).unexpected.iter(&self.unexpected)
     }
 

@@ -3,6 +3,12 @@
 /// The wire gives a context 24 bits.
 pub const MAX_CONTEXT: u32 = (1 << 24) - 1;
 
+/// Whether a tag is one of the MPI library's own, which its collectives use.
+#[inline]
+pub fn is_collective(tag: i32) -> bool {
+    tag < Pattern::ANY_TAG
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
     /// The communicator.

@@ -108,7 +108,7 @@ pub fn a_reused_context_starts_empty<F: Fabric>() {
     job.engine(1).close_context(0);
     job.send(0, 1, 0, &pattern_bytes(3000, 0));
     job.run_until_quiet();
-    job.engine(1).open_context(0);
+    job.open_context(1);
     job.send(0, 1, 0, b"new");
     let receive = job.receive(1, 0, 0, 3000);
     job.expect(receive, 0, 0, b"new");

@@ -45,10 +45,6 @@ impl Directory for Multitude {
     fn describe(&mut self, name: PeerName) -> String {
         format!("rank {}", name.0)
     }
-
-    fn member(&mut self, _: u32, rank: u32) -> Option<PeerName> {
-        Some(PeerName(rank.into()))
-    }
 }
 
 /// Connects for real, but drops frames, since nobody is there to answer them.
@@ -77,7 +73,7 @@ fn start(node: Node, template: Vec<u8>) -> (Engine<Muted, Vec<u8>>, Arc<AtomicUs
     let look_ups = Arc::new(AtomicUsize::new(0));
     let directory = Box::new(Multitude { template, look_ups: look_ups.clone() });
     let mut engine = Engine::new(Muted(node.open(0)), directory, Options::default());
-    engine.open_context(0);
+    engine.open_context(0, Box::new(rustmx_conformance::World { rank: 0, size: 0 }));
     (0..10_000).for_each(|_| _ = engine.progress());
     (engine, look_ups)
 }
@@ -167,7 +163,7 @@ model_tests! {
             let names = Names(Arc::new(routers.iter().map(Transport::address).collect()));
             let engine = |router| Engine::new(router, Box::new(names.clone()), Options::default());
             let mut ranks: Vec<_> = routers.into_iter().map(engine).collect();
-            ranks.iter_mut().for_each(|engine| engine.open_context(0));
+            ranks.iter_mut().for_each(|engine| engine.open_context(0, Box::new(rustmx_conformance::World { rank: 0, size: 0 })));
             // Eight peers, one for each DC initiator, bring up what any number of them need only once.
             talk(&mut ranks, 1..5);
             let before = heap::held();

@@ -1,13 +1,6 @@
 /* MPI_Bsend_init. Restarted, cm's own request resends its first data, or takes its size in bytes for its count.
  * Ours makes a fresh MPI_Ibsend at each start. */
-#include "shim.h"
-
-#include "ompi/datatype/ompi_datatype.h"
-#include "ompi/mca/pml/pml.h"
-
-#if MCA_ompi_pml_DIRECT_CALL
-#error "rustmx needs an Open MPI that chooses its PML at run time: this one was built with --enable-mca-direct"
-#endif
+#include "cm.h"
 
 typedef struct {
     ompi_request_t super;
@@ -19,8 +12,6 @@ typedef struct {
 } bsend_t;
 
 static OBJ_CLASS_INSTANCE(bsend_t, ompi_request_t, NULL, NULL);
-
-static mca_pml_base_module_isend_init_fn_t cm_isend_init;
 
 static int start(size_t count, ompi_request_t **requests)
 {
@@ -55,11 +46,9 @@ static int release(ompi_request_t **request)
     return OMPI_SUCCESS;
 }
 
-static int isend_init(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
-                      mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
+int cm_bsend_init(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, ompi_communicator_t *comm,
+                  ompi_request_t **request)
 {
-    if (mode != MCA_PML_BASE_SEND_BUFFERED) return cm_isend_init(buffer, count, type, dest, tag, mode, comm, request);
-
     bsend_t *bsend = OBJ_NEW(bsend_t);
     if (!bsend) return OMPI_ERR_OUT_OF_RESOURCE;
     OMPI_REQUEST_INIT(&bsend->super, true);
@@ -77,15 +66,4 @@ static int isend_init(const void *buffer, size_t count, ompi_datatype_t *type, i
     bsend->tag = tag;
     *request = &bsend->super;
     return OMPI_SUCCESS;
-}
-
-void shim_wrap_bsend_init(void)
-{
-    cm_isend_init = mca_pml.pml_isend_init;
-    mca_pml.pml_isend_init = isend_init;
-}
-
-void shim_unwrap_bsend_init(void)
-{
-    if (mca_pml.pml_isend_init == isend_init) mca_pml.pml_isend_init = cm_isend_init;
 }

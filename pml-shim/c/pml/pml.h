@@ -1,0 +1,131 @@
+/* Our own table of PML functions, which serves every call without cm's requests or Open MPI's convertor.
+ *
+ * A blocking call's request lies on its stack, and the others come from two pools. Those of the plain pool carry only
+ * contiguous memory, and are kept ready to be non-blocking receives, the commonest kind. */
+#pragma once
+
+#include "../collectives.h"
+#include "opal/class/opal_free_list.h"
+
+/* In `req_complete` once the user has freed a pending request, so that one swap both ends it and tells who recycles it. */
+#define REQUEST_ABANDONED ((void *)2)
+
+typedef struct {
+    ompi_request_t mpi;
+    RustmxRequest engine;
+    bool is_send;
+    /* Its callback has kept it from looking complete, though its operation is over. */
+    bool kept;
+    /* It is a `full_request_t`. */
+    bool full;
+} request_t;
+
+/* What an operation moves. */
+typedef struct {
+    RustmxData data;
+    /* Held for the layout's sake, or null. */
+    ompi_datatype_t *type;
+    /* Present where buffers may be on a GPU and this one is. */
+    opal_convertor_t *convertor;
+    layout_t layout;
+} buffer_t;
+
+typedef struct {
+    request_t plain;
+    /* What each start of a persistent request needs. */
+    RustmxLabel label;
+    uint32_t peer;
+    mca_pml_base_send_mode_t mode;
+    /* Room in the attached buffer, to be given back. */
+    void *room;
+    buffer_t buffer;
+} full_request_t;
+
+#pragma GCC visibility push(hidden)
+
+/* requests.c */
+extern opal_free_list_t pml_plain_requests;
+/* The flag of the datatypes whose buffers are plain bytes. None has it where buffers may be on a GPU. */
+extern uint16_t pml_plain_flag;
+request_t *pml_new_request(ompi_communicator_t *comm, bool is_send, bool full);
+bool pml_end_at_once(RustmxRequest *request, RustmxStatus status);
+bool pml_end(RustmxRequest *request, RustmxEnding ending, RustmxStatus status, bool in_progress);
+int pml_hand_out(request_t *request, int tag, ompi_request_t **handle);
+
+/* buffers.c */
+void pml_describe_device(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send);
+void pml_release_device(buffer_t *buffer);
+
+/* sends.c */
+int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
+             ompi_communicator_t *comm);
+int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
+              ompi_communicator_t *comm, ompi_request_t **request);
+int pml_send_buffered(uint32_t peer, RustmxLabel label, const RustmxData *data, ompi_communicator_t *comm);
+
+/* receives.c */
+int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
+             ompi_status_public_t *status);
+int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
+              ompi_request_t **request);
+int pml_mrecv(void *buffer, size_t count, ompi_datatype_t *type, struct ompi_message_t **message,
+              ompi_status_public_t *status);
+int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, struct ompi_message_t **message,
+               ompi_request_t **request);
+
+/* persistent.c */
+int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request);
+int pml_irecv_init(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
+                   ompi_request_t **request);
+int pml_start(size_t count, ompi_request_t **requests);
+
+#pragma GCC visibility pop
+
+static inline bool pml_is_plain(const ompi_datatype_t *type)
+{
+    return OPAL_LIKELY(type->super.flags & pml_plain_flag);
+}
+
+/* `pml_release_buffer` must follow. */
+static inline void pml_describe(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send)
+{
+    buffer->convertor = NULL;
+    if (OPAL_UNLIKELY(shim_devices)) pml_describe_device(buffer, start, count, type, is_send);
+    buffer->data = shim_data(start, count, type, buffer->convertor, &buffer->layout);
+    buffer->type = buffer->data.layout ? type : NULL;
+    if (buffer->type) OMPI_DATATYPE_RETAIN(type);
+}
+
+static inline void pml_release_buffer(buffer_t *buffer)
+{
+    if (OPAL_UNLIKELY(buffer->convertor)) pml_release_device(buffer);
+    if (buffer->type) OMPI_DATATYPE_RELEASE(buffer->type);
+}
+
+static inline bool pml_try_send(uint32_t peer, RustmxLabel label, const RustmxData *data)
+{
+    if (data->layout) return rustmx_try_send_packed(peer, label, data);
+    return rustmx_try_send(peer, label.context, label.source, label.tag, data->base, data->len);
+}
+
+/* Readies a request on a blocking call's stack. */
+static inline void pml_on_stack(request_t *request)
+{
+    request->mpi.req_complete = REQUEST_PENDING;
+    request->mpi.req_complete_cb = NULL;
+    request->engine.at_once = pml_end_at_once;
+    request->engine.end = pml_end;
+    request->is_send = false;
+}
+
+/* Under threads, Open MPI's own wait first sets up a condition variable, which takes longer than a short reply. */
+enum { PML_POLLS_BEFORE_SLEEPING = 256 };
+
+/* Waits for a blocking call's request, and returns its error. */
+static inline int pml_wait(request_t *request)
+{
+    for (int polls = 0; polls < PML_POLLS_BEFORE_SLEEPING && !REQUEST_COMPLETE(&request->mpi); polls++) opal_progress();
+    ompi_request_wait_completion(&request->mpi);
+    return request->mpi.req_status.MPI_ERROR;
+}

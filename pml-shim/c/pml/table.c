@@ -1,0 +1,37 @@
+/* The entries that move messages, which are the same whichever component Open MPI has selected. */
+#include "pml.h"
+
+/* Holds the communicator, which another thread may free meanwhile. It claims the message if there is a place for it. */
+static int mprobe(int source, int tag, ompi_communicator_t *comm, struct ompi_message_t **message,
+                  ompi_status_public_t *status)
+{
+    int found = false, result = OMPI_SUCCESS;
+    shim_hold_comm(comm);
+    while (!found && result == OMPI_SUCCESS)
+        result = message ? shim_improbe(source, tag, comm, &found, message, status)
+                         : shim_iprobe(source, tag, comm, &found, status);
+    shim_release_comm(comm);
+    return result;
+}
+
+static int probe(int source, int tag, ompi_communicator_t *comm, ompi_status_public_t *status)
+{
+    return mprobe(source, tag, comm, NULL, status);
+}
+
+void pml_fill_table(mca_pml_base_module_t *table)
+{
+    table->pml_send = pml_send;
+    table->pml_isend = pml_isend;
+    table->pml_isend_init = pml_isend_init;
+    table->pml_recv = pml_recv;
+    table->pml_irecv = pml_irecv;
+    table->pml_irecv_init = pml_irecv_init;
+    table->pml_start = pml_start;
+    table->pml_probe = probe;
+    table->pml_iprobe = shim_iprobe;
+    table->pml_mprobe = mprobe;
+    table->pml_improbe = shim_improbe;
+    table->pml_mrecv = pml_mrecv;
+    table->pml_imrecv = pml_imrecv;
+}

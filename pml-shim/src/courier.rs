@@ -1,0 +1,64 @@
+//! The thread that sends what the engine owes while the program is outside MPI. Most jobs never start it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::state;
+
+/// A program that has made no call for this long is taken to be away.
+const SHORTEST_NAP: Duration = Duration::from_millis(1);
+/// A peer that computes for minutes then costs a thousandth of a core.
+const LONGEST_NAP: Duration = Duration::from_millis(16);
+/// Turns without news before a nap: time for a running receiver to make room.
+const PATIENCE: u32 = 64;
+
+static THREAD: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
+static DISMISSED: AtomicBool = AtomicBool::new(false);
+
+/// # Safety
+/// This thread has not borrowed the shim.
+#[cold]
+pub unsafe fn summon() {
+    // SAFETY: the caller's promise.
+    unsafe { state::share_with_courier() };
+    let mut thread = THREAD.lock().unwrap_or_else(PoisonError::into_inner);
+    match &*thread {
+        Some(thread) => thread.thread().unpark(),
+        None => match rustmx_transport::spawn_helper("rustmx-courier", serve) {
+            Ok(started) => *thread = Some(started),
+            Err(error) => tracing::warn!("cannot start a thread, so answers may wait for the next MPI call: {error}"),
+        },
+    }
+}
+
+pub fn dismiss() {
+    if let Some(thread) = THREAD.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        DISMISSED.store(true, Relaxed);
+        thread.thread().unpark();
+        thread.join().expect("a panic aborts");
+        DISMISSED.store(false, Relaxed);
+    }
+}
+
+fn serve() {
+    let (mut nap, mut turns_left) = (SHORTEST_NAP, 0);
+    while !DISMISSED.load(Relaxed) {
+        match state::deliver() {
+            None => {
+                thread::park();
+                (nap, turns_left) = (SHORTEST_NAP, 0);
+            }
+            Some(1..) => (nap, turns_left) = (SHORTEST_NAP, PATIENCE),
+            Some(0) if turns_left > 0 => {
+                turns_left -= 1;
+                thread::yield_now();
+            }
+            Some(0) => {
+                thread::sleep(nap);
+                nap = LONGEST_NAP.min(2 * nap);
+            }
+        }
+    }
+}
