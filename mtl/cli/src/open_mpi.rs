@@ -1,6 +1,6 @@
 //! The Open MPI that the component was built for, against the one that the user would run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde::Serialize;
@@ -33,8 +33,10 @@ impl Build {
         let Some(ours) = self.open_mpi else { return Vec::new() };
         let mpirun = Command::new("mpirun").arg("--version").stdin(Stdio::null()).output().ok();
         let banner = mpirun.as_ref().map(|output| String::from_utf8_lossy(&output.stdout));
-        let missing = self.component.filter(|component| !Path::new(component).exists());
-        let missing = missing.map(|component| format!("{component} is missing; run `make install` again"));
+        // Open MPI looks for a file of each framework's name.
+        let files = self.component.map(Path::new).map(|mtl| [mtl.into(), mtl.with_file_name("mca_pml_rustmx.so")]);
+        let missing = files.into_iter().flatten().find(|file: &PathBuf| !file.exists());
+        let missing = missing.map(|file| format!("{} is missing; run `make install` again", file.display()));
         mismatch(ours, banner.as_deref()).into_iter().chain(missing).collect()
     }
 }

@@ -158,13 +158,12 @@ impl Simulation {
 
     fn probe(&mut self, rank: usize) {
         let pattern = self.any_pattern();
-        let place = self.waiting(rank, pattern);
-        let expected = place.map(|place| self.status(self.naive[rank].unexpected[place]));
-        if self.rng.bool() {
-            return assert_eq!(self.engines[rank].probe(pattern), expected);
-        }
-        let claimed = self.engines[rank].claim(pattern);
-        assert_eq!(claimed.map(|(_, status)| status), expected);
+        let claimed = self.rng.bool().then(|| self.engines[rank].claim(pattern));
+        let seen = claimed.map_or_else(|| self.engines[rank].probe(pattern), |claimed| Some(claimed?.1));
+        // A probe makes progress.
+        self.check();
+        let (place, claimed) = (self.waiting(rank, pattern), claimed.flatten());
+        assert_eq!(seen, place.map(|place| self.status(self.naive[rank].unexpected[place])));
         if let Some((place, (id, _))) = place.zip(claimed) {
             let send = self.naive[rank].unexpected.remove(place);
             self.fates[send] = Fate::Claimed;
