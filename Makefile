@@ -10,6 +10,7 @@ export MPICC CARGO RUSTMX_COMPONENT_DIR
 
 component:
 	@scripts/setup build
+	@scripts/find-headers "$(TARGET)/open-mpi-headers" >/dev/null
 	$(CARGO) build --release --locked -p rustmx-pml-shim
 	scripts/build-component "$(TARGET)/release/librustmx_pml_shim.a" "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)"
 
