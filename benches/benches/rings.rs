@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use rustmx_shm::Shm;
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
 
 const PEER: PeerId = PeerId(0);
 const LENS: [usize; 5] = [20, 48, 268, 4096, 16_384];
@@ -21,9 +21,9 @@ impl Sink for Bytes {
         PEER
     }
 
-    fn frame(&mut self, _: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, _: PeerId, frame: &[u8]) -> Polling {
         self.0.copy_from_slice(frame);
-        Appetite::Sated
+        Polling::Stop
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {

@@ -171,7 +171,8 @@ pub unsafe extern "C" fn rustmx_start(
         local_size: job.local_size,
         spans_nodes: job.spans_nodes,
         crowded: job.crowded,
-        watch_memory: Some(job.watch_memory),
+        // SAFETY: that is what `shim_watch_memory` does.
+        memory_hooks: Some(unsafe { internal::Hooks::new(job.watch_memory) }),
         readers_admitted: Some(job.readers_admitted),
     };
     let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };

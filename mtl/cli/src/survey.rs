@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use rustmx::internal::{self, Place, Router};
 use rustmx_rdma::Kind;
-use rustmx_transport::{PeerId, PeerName, Route, Transport as _};
+use rustmx_transport::{Lane, PeerId, PeerName, Transport as _};
 use serde::{Deserialize, Serialize};
 use tabwriter::Alignment;
 
@@ -137,7 +137,7 @@ impl Port {
 }
 
 /// A transport tells its thresholds only for a peer, so we are our own.
-fn route(choices: &Choices, node: &str) -> Result<Route> {
+fn route(choices: &Choices, node: &str) -> Result<Lane> {
     let place = Place { spans_nodes: true, ..Place::new(PeerName(0), node, 2) };
     let mut router = Router::open(&choices.settings()?, &place)?;
     Ok(router.connect(PeerId(0), place.name, &router.address())?)

@@ -1,6 +1,6 @@
 //! Acts on what the transport finds.
 
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Route, Sink};
+use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink};
 
 use crate::buffer::unpack_clipped;
 use crate::peers::{Arriving, Health};
@@ -18,7 +18,7 @@ impl<B: Buffer> Sink for State<B> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         match wire::parse_short(frame) {
             Some((envelope, payload)) if self.peers.failures.is_empty() => self.on_short(from, envelope, payload),
             _ => self.on_other(from, frame),
@@ -33,7 +33,7 @@ impl<B: Buffer> Sink for State<B> {
         self.fail(peer, Health::Leaving, format_args!("has failed: {cause}"));
     }
 
-    fn rerouted(&mut self, peer: PeerId, route: Route) {
+    fn lane_settled(&mut self, peer: PeerId, route: Lane) {
         self.peers.set_route(peer, route);
         self.peers[peer].stats_row = self.stats.row(route.transport);
         self.peers[peer].allowance = 0;
@@ -48,13 +48,13 @@ impl<B: Buffer> Sink for State<B> {
 
 impl<B: Buffer> State<B> {
     #[inline(always)]
-    fn on_short(&mut self, from: PeerId, envelope: Envelope, payload: &[u8]) -> Appetite {
+    fn on_short(&mut self, from: PeerId, envelope: Envelope, payload: &[u8]) -> Polling {
         let Some(slot) = self.matcher.take_receive(envelope) else {
             self.keep_short(from, envelope.context, envelope.source, envelope.tag, payload);
-            return Appetite::More;
+            return Polling::Continue;
         };
         self.finish_whole(slot, envelope.source, envelope.tag, payload);
-        if self.receives.is_empty() { Appetite::Sated } else { Appetite::More }
+        if self.receives.is_empty() { Polling::Stop } else { Polling::Continue }
     }
 
     /// Takes the envelope in pieces, which then stay in registers on the short path.
@@ -65,18 +65,18 @@ impl<B: Buffer> State<B> {
     }
 
     #[inline]
-    fn appetite(&self) -> Appetite {
-        if self.receives.is_empty() && !self.completions.is_empty() { Appetite::Sated } else { Appetite::More }
+    fn polling(&self) -> Polling {
+        if self.receives.is_empty() && !self.completions.is_empty() { Polling::Stop } else { Polling::Continue }
     }
 
     #[inline(never)]
-    pub(crate) fn on_other(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    pub(crate) fn on_other(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         if self.peers[from].health != Health::Garbled
             && let Err(violation) = self.dispatch(from, frame)
         {
             self.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
         }
-        self.appetite()
+        self.polling()
     }
 
     fn dispatch(&mut self, from: PeerId, frame: &[u8]) -> Result<(), Violation> {

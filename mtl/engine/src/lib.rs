@@ -285,8 +285,10 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 events += 1;
                 match chore {
                     Chore::Fetch(receive) => self.fetch(receive),
-                    Chore::Withdraw(reader, exposure) => self.transport.withdraw(reader, exposure),
-                    Chore::Revoke(reader, exposure) => self.transport.revoke(reader, exposure),
+                    Chore::Withdraw(reader, exposure) => {
+                        self.transport.remote_memory().unwrap().withdraw(reader, exposure)
+                    }
+                    Chore::Revoke(reader, exposure) => self.transport.remote_memory().unwrap().revoke(reader, exposure),
                     Chore::Abandon(peer, sentence) => self.abandon(peer, sentence),
                     Chore::EndCollectives(context) => self.state.end_collectives(context),
                 }

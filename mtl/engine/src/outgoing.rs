@@ -1,6 +1,6 @@
 //! Turns sends and replies into frames, as the transport has room.
 
-use rustmx_transport::{PeerId, Reads, Route, SendError, Stores, Transport};
+use rustmx_transport::{Lane, PeerId, Reads, SendError, Stores, Transport};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::peers::{Backlog, Health};
@@ -47,7 +47,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         frames
     }
 
-    fn pump(&mut self, to: PeerId, route: &Route, backlog: &mut Backlog, frames: &mut usize) -> Result<(), SendError> {
+    fn pump(&mut self, to: PeerId, route: &Lane, backlog: &mut Backlog, frames: &mut usize) -> Result<(), SendError> {
         while let Some(&control) = backlog.controls.front() {
             send_frame(&mut self.transport, to, ControlFrame::new(control), 0, |_| 0)?;
             backlog.controls.pop_front();
@@ -69,7 +69,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Sends all that goes before the receiver answers. After an error, a later call carries on.
-    pub(crate) fn launch(&mut self, handle: Handle, route: &Route, frames: &mut usize) -> Result<(), SendError> {
+    pub(crate) fn launch(&mut self, handle: Handle, route: &Lane, frames: &mut usize) -> Result<(), SendError> {
         let Some((to, len)) = self.state.sends.get_mut(handle).map(|send| (send.peer, send.buffer.size())) else {
             return Ok(());
         };
@@ -115,7 +115,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Sends one piece that was pulled, and says whether more remain.
-    fn stream(&mut self, handle: Handle, route: &Route) -> Result<bool, SendError> {
+    fn stream(&mut self, handle: Handle, route: &Lane) -> Result<bool, SendError> {
         let Some(send) = self.state.sends.get_mut(handle) else { return Ok(false) };
         let Stage::Streaming { receive, end } = send.stage else { return Ok(false) };
         if self.state.unattended && !send.buffer.packs_unattended() {
@@ -136,7 +136,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// The route to a peer, made on first use. `None` if the peer has failed, now or before.
     #[inline]
-    pub(crate) fn route(&mut self, to: PeerId) -> Option<Route> {
+    pub(crate) fn route(&mut self, to: PeerId) -> Option<Lane> {
         if self.state.peers[to].health != Health::Sound {
             return None;
         }
@@ -144,7 +144,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     #[cold]
-    fn connect(&mut self, to: PeerId) -> Option<Route> {
+    fn connect(&mut self, to: PeerId) -> Option<Lane> {
         let peers = &mut self.state.peers;
         let name = peers[to].name;
         match peers.directory.address(name).and_then(|address| self.transport.connect(to, name, &address)) {
@@ -168,7 +168,7 @@ struct Cut {
 
 impl Cut {
     #[inline]
-    fn new(route: &Route, stores: Stores, len: usize) -> Self {
+    fn new(route: &Lane, stores: Stores, len: usize) -> Self {
         let longest = route.frame_limit as usize - size_of::<LongHeader>();
         let piece = (len / PIECES).max(route.min_piece as usize).min(longest);
         // Whole cache lines keep every piece aligned as the first is.
@@ -180,7 +180,7 @@ fn offer<B: Buffer>(
     transport: &mut impl Transport,
     send: &mut Send<B>,
     handle: Handle,
-    route: &Route,
+    route: &Lane,
 ) -> Result<(), SendError> {
     let len = send.buffer.size();
     let readable = match route.reads {

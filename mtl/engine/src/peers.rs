@@ -6,7 +6,7 @@ use std::num::NonZeroU8;
 use std::ops::{Index, IndexMut};
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
-use rustmx_transport::{Directory, PeerId, PeerName, Route};
+use rustmx_transport::{Directory, Lane, PeerId, PeerName};
 
 use crate::slab::Handle;
 use crate::wire::Control;
@@ -74,7 +74,7 @@ pub struct Peers {
     ids: HashTable<PeerId>,
     hasher: DefaultHashBuilder,
     /// Few differ, so peers share them.
-    routes: Vec<Route>,
+    routes: Vec<Lane>,
     /// Exactly those with a backlog, so that progress never visits an idle peer.
     pub backlogged: Vec<PeerId>,
     /// An emptied backlog, kept so that a reply needs no allocation.
@@ -159,11 +159,11 @@ impl Peers {
     }
 
     #[inline]
-    pub fn route(&self, peer: PeerId) -> Option<Route> {
+    pub fn route(&self, peer: PeerId) -> Option<Lane> {
         self[peer].route.map(|route| self.routes[usize::from(route.get() - 1)])
     }
 
-    pub fn set_route(&mut self, peer: PeerId, route: Route) {
+    pub fn set_route(&mut self, peer: PeerId, route: Lane) {
         if !self.routes.contains(&route) {
             self.routes.push(route);
         }

@@ -13,13 +13,13 @@ pub fn expose(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buff
     let bytes = buffer.as_slice()?;
     // SAFETY: `Buffer` keeps the bytes in place. The call that finishes the send also withdraws the exposure, before
     // the caller can take the buffer back, and the engine drops its transport before its buffers.
-    unsafe { transport.expose(reader, Region::new(bytes.as_ptr(), bytes.len())) }
+    unsafe { transport.remote_memory()?.expose(reader, Region::new(bytes.as_ptr(), bytes.len())) }
 }
 
 /// Leaves the buffer's registration in the transport's cache.
 pub fn register(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buffer) {
     if let Some((exposure, _)) = expose(transport, reader, buffer) {
-        transport.withdraw(reader, exposure);
+        transport.remote_memory().unwrap().withdraw(reader, exposure);
     }
 }
 
@@ -37,5 +37,5 @@ pub fn read(
     let target = Region::new(target.as_mut_ptr(), target.len());
     // SAFETY: `Buffer` keeps the bytes in place. No receive finishes, even by failure, with a read in flight,
     // fragments are clipped to end before the range, and the engine drops its transport before its buffers.
-    unsafe { transport.read(from, key, offset, target, ReadToken(receive.bits())) }
+    unsafe { transport.remote_memory().ok_or(ReadFailed)?.read(from, key, offset, target, ReadToken(receive.bits())) }
 }

@@ -1,6 +1,6 @@
 //! Starts sends, and acts on their receivers' answers.
 
-use rustmx_transport::{Exposure, PeerId, Reads, RemoteKey, Route, Stores, Transport};
+use rustmx_transport::{Exposure, Lane, PeerId, Reads, RemoteKey, Stores, Transport};
 
 use crate::arrival::Violation;
 use crate::budget::ALWAYS_EAGER;
@@ -97,7 +97,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// Connects to a peer, and registers the bytes of a message that is going to be read, before either is needed.
     pub fn prepare(&mut self, peer: PeerId, buffer: &B) {
-        if let Some(Route { reads: Reads::From(least), eager_limit, .. }) = self.route(peer)
+        if let Some(Lane { reads: Reads::From(least), eager_limit, .. }) = self.route(peer)
             && buffer.size() > least.max(eager_limit) as usize
         {
             remote::register(&mut self.transport, peer, buffer);
@@ -199,7 +199,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Opens the short path again, unless a send is waiting: it must not be overtaken.
-    fn renew_allowance(&mut self, to: PeerId, route: &Route) {
+    fn renew_allowance(&mut self, to: PeerId, route: &Lane) {
         let peer = &mut self.state.peers[to];
         if self.state.broken.is_empty() && peer.backlog.as_ref().is_none_or(|backlog| backlog.sends.is_empty()) {
             peer.allowance = ALLOWANCE;
@@ -223,7 +223,7 @@ fn short_frame(header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> 
 }
 
 /// The longest payload that `route` always carries in one frame.
-fn short_limit(route: &Route) -> usize {
+fn short_limit(route: &Lane) -> usize {
     (route.min_piece.min(route.eager_limit) as usize).min(route.frame_limit as usize - size_of::<ShortHeader>())
 }
 

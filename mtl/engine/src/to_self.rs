@@ -1,6 +1,6 @@
 //! Messages from a process to itself. They take no frame, so that one call ends both their sides.
 
-use rustmx_transport::{PeerId, Route, Stores};
+use rustmx_transport::{Lane, PeerId, Stores};
 
 use crate::send::{Send, Stage};
 use crate::slab::Handle;
@@ -9,7 +9,7 @@ use crate::wire::Announcement;
 use crate::{Buffer, Mode, Outcome, SendId, State, Status, buffer};
 
 impl<B: Buffer> State<B> {
-    pub(crate) fn send_to_self(&mut self, mut send: Send<B>, route: &Route) -> SendId {
+    pub(crate) fn send_to_self(&mut self, mut send: Send<B>, route: &Lane) -> SendId {
         let (us, envelope, len) = (send.peer, send.envelope, send.buffer.size());
         let protocol = if let Some(slot) = self.matcher.take_receive(envelope) {
             let mut target = self.receives.take(slot).buffer;

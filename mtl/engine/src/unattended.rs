@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
 
 use crate::slab::Handle;
 use crate::wire::{self, Control, Frame};
@@ -81,7 +81,7 @@ impl<B: Buffer> Sink for Unattended<'_, B> {
         self.0.identify(name)
     }
 
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         // These two concern only our sends, so they may overtake the rest. One that is wrong is reported later.
         let served = match wire::parse(frame) {
             Some(Frame::Control(control @ (Control::Pull { .. } | Control::Done(_)))) => {
@@ -93,7 +93,7 @@ impl<B: Buffer> Sink for Unattended<'_, B> {
             self.0.set_aside.bytes += size_of::<Event>() + frame.len();
             self.0.set_aside.events.push_back(Event::Frame(from, frame.into()));
         }
-        Appetite::More
+        Polling::Continue
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {

@@ -15,7 +15,7 @@ mod released;
 mod table;
 
 pub use cache::{Cache, Lease, Purpose};
-pub use hooks::{hooks_are_trusted, trust_memory_hooks, watch_memory_hooks};
+pub use hooks::{Hooks, hooks_are_trusted, watch_memory_hooks};
 pub use pages::page_size;
 pub use process::{transfers_hold_memory, with_room};
 pub use released::memory_released;

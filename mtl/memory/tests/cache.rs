@@ -63,7 +63,7 @@ fn transfer(cache: &mut Cache, start: usize, len: usize) -> Keys {
 #[test]
 #[serial]
 fn caches_of_one_device_share_registrations_and_the_last_frees_them() {
-    trust_memory_hooks();
+    trust_hooks();
     let [mut first, mut second, mut other] = [0, 0, 1].map(|device| Cache::open(Card(device)));
     let keys = transfer(&mut first, 1, 2);
     assert_ne!(transfer(&mut other, 1, 2), keys);
@@ -77,7 +77,7 @@ fn caches_of_one_device_share_registrations_and_the_last_frees_them() {
 #[test]
 #[serial]
 fn idle_registrations_of_any_device_make_way() {
-    trust_memory_hooks();
+    trust_hooks();
     let [mut one, mut other] = [0, 1].map(|device| Cache::open(Card(device)));
     transfer(&mut one, 1, 6);
     transfer(&mut other, 1, 6);
@@ -108,12 +108,12 @@ fn nothing_is_reused_once_the_hooks_fail_nor_after_they_are_back() {
     let mut cache = Cache::open(Card(0));
     // The failure is found by a transfer, and then by a new session.
     for by_session in [false, true] {
-        assert!(watch_memory_hooks(working));
+        assert!(watch_memory_hooks(hooks(working)));
         let idle = transfer(&mut cache, 1, 1);
         assert_eq!(transfer(&mut cache, 1, 1), idle);
         let busy = cache.acquire(3 * MIB, MIB, Purpose::Source, 0).unwrap();
         WORKING.store(false, SeqCst);
-        assert!(!by_session || !watch_memory_hooks(working));
+        assert!(!by_session || !watch_memory_hooks(hooks(working)));
         assert_ne!(transfer(&mut cache, 1, 1), idle);
         WORKING.store(true, SeqCst);
         assert_ne!(transfer(&mut cache, 3, 1), busy.keys);
@@ -147,7 +147,7 @@ fn is_exclusive(address: usize) -> bool {
 #[test]
 #[serial]
 fn a_child_gets_copies_of_the_pages_in_use_even_of_its_stack() {
-    trust_memory_hooks();
+    trust_hooks();
     let (stack, heap) = (std::hint::black_box([7_u8; 300_000]), vec![7_u8; 300_000]);
     for (device, spared) in [(Card(0), false), (MODERN, true)] {
         let mut cache = Cache::open(device);
@@ -162,4 +162,18 @@ fn a_child_gets_copies_of_the_pages_in_use_even_of_its_stack() {
         }
         assert_eq!(transfer(&mut cache, 1, 1) == idle, spared);
     }
+}
+
+/// The tests report their own releases.
+fn trust_hooks() {
+    extern "C" fn always() -> bool {
+        true
+    }
+    watch_memory_hooks(hooks(always));
+}
+
+#[allow(unsafe_code)]
+fn hooks(work: extern "C" fn() -> bool) -> rustmx_memory::Hooks {
+    // SAFETY: the device here is a mock, which touches no page.
+    unsafe { rustmx_memory::Hooks::new(work) }
 }

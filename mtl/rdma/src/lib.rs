@@ -31,7 +31,7 @@ pub use patience::Verdict;
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
 pub use rdma::{Glance, Rdma};
 pub use registration::expect_peers;
-pub use rustmx_memory::{memory_released, trust_memory_hooks, watch_memory_hooks};
+pub use rustmx_memory::{Hooks, memory_released, watch_memory_hooks};
 pub use scout::Scout;
 pub use settings::Settings;
 pub use ticker::TICK;

@@ -8,10 +8,7 @@ use crate::rc::Rc;
 use crate::reliable::Reliable;
 use crate::ud::Ud;
 use crate::{Error, Kind, Listing, Port, Settings};
-use rustmx_transport::{
-    Exposure, PeerId, PeerName, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink, Transport,
-    Unreachable,
-};
+use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Transport, Unreachable};
 
 /// One transport on one port. A process may open any number.
 pub enum Rdma {
@@ -75,8 +72,8 @@ impl Rdma {
     }
 
     /// What [`Transport::connect`] would answer for an endpoint that this one reaches. It prepares nothing.
-    pub fn route(&self, to: &Listing) -> Route {
-        dispatch!(self, transport => transport.route(&to.address))
+    pub fn lane_to(&self, to: &Listing) -> Lane {
+        dispatch!(self, transport => transport.lane_to(&to.address))
     }
 
     /// The start of a poll, in the fewest instructions. It takes at most one frame, from the same peer as the last,
@@ -107,7 +104,7 @@ impl Transport for Rdma {
         dispatch!(self, transport => transport.address())
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         dispatch!(self, transport => transport.connect(peer, name, address))
     }
 
@@ -131,31 +128,8 @@ impl Transport for Rdma {
         dispatch!(self, transport => transport.poll(sink))
     }
 
-    #[allow(unsafe_code)]
-    unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
-        // SAFETY: the caller's promise.
-        unsafe { dispatch!(self, transport => transport.expose(reader, region)) }
-    }
-
-    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
-        dispatch!(self, transport => transport.revoke(reader, exposure))
-    }
-
-    fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
-        dispatch!(self, transport => transport.withdraw(reader, exposure))
-    }
-
-    #[allow(unsafe_code)]
-    unsafe fn read(
-        &mut self,
-        from: PeerId,
-        key: &[u8],
-        offset: usize,
-        into: Region,
-        token: ReadToken,
-    ) -> Result<(), ReadFailed> {
-        // SAFETY: the caller's promise.
-        unsafe { dispatch!(self, transport => transport.read(from, key, offset, into, token)) }
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        dispatch!(self, transport => transport.remote_memory())
     }
 
     fn check(&mut self, peer: PeerId) {

@@ -23,8 +23,8 @@ use completions::Completions;
 use packet::PacketKind;
 use rustmx_memory::hooks_are_trusted;
 use rustmx_transport::{
-    Appetite, Exposure, PeerId, PeerName, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
-    Transport, Unreachable,
+    Exposure, Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
+    SendError, Sink, Transport, Unreachable,
 };
 use station::{FRAME_LIMIT, Work};
 use std::time::{Duration, Instant};
@@ -122,9 +122,9 @@ impl<W: Wiring> Reliable<W> {
         &self.station.adapter.address
     }
 
-    pub fn route(&self, address: &Address) -> Route {
+    pub fn lane_to(&self, address: &Address) -> Lane {
         let cached_from = if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM };
-        Route {
+        Lane {
             transport: self.station.adapter.kind.name(),
             frame_limit: FRAME_LIMIT as u32,
             min_piece: station::PIECE as u32,
@@ -183,9 +183,9 @@ impl<W: Wiring> Reliable<W> {
             return if self.inbox.may_have_news() { Glance::More(0) } else { Glance::Nothing };
         };
         let Some((peer, frame)) = self.station.receive_plain(queue, packet) else { return Glance::More(0) };
-        let appetite = sink.frame(peer, frame);
+        let polling = sink.frame(peer, frame);
         self.inbox.skip();
-        if appetite == Appetite::More && self.inbox.may_have_news() { Glance::More(1) } else { Glance::Frame }
+        if polling == Polling::Continue && self.inbox.may_have_news() { Glance::More(1) } else { Glance::Frame }
     }
 
     /// Says whether all frames on the lane have arrived or its owner has failed, and if not, asks for a completion.
@@ -201,17 +201,17 @@ impl<W: Wiring> Reliable<W> {
 
     /// Returns `None` if there was no completion.
     #[inline(never)]
-    fn take_one(&mut self, sink: &mut impl Sink) -> Option<Appetite> {
+    fn take_one(&mut self, sink: &mut impl Sink) -> Option<Polling> {
         let (wiring, station) = (&mut self.wiring, &mut self.station);
-        let mut completions = Completions { wiring, station, sink, appetite: Appetite::More };
-        self.inbox.take(&mut completions).then_some(completions.appetite)
+        let mut completions = Completions { wiring, station, sink, polling: Polling::Continue };
+        self.inbox.take(&mut completions).then_some(completions.polling)
     }
 
     /// Goes on with a poll after the `first` attempt to take a completion.
     #[inline(never)]
-    fn poll_on(&mut self, sink: &mut impl Sink, first: Option<Appetite>) -> usize {
+    fn poll_on(&mut self, sink: &mut impl Sink, first: Option<Polling>) -> usize {
         let (mut taken, mut events) = (first, usize::from(first.is_some()));
-        while taken == Some(Appetite::More) && events < POLL_BATCH && self.inbox.may_have_news() {
+        while taken == Some(Polling::Continue) && events < POLL_BATCH && self.inbox.may_have_news() {
             taken = self.take_one(sink);
             events += usize::from(taken.is_some());
         }
@@ -240,11 +240,11 @@ impl<W: Wiring> Transport for Reliable<W> {
         zerocopy::IntoBytes::as_bytes(self.local()).to_vec()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let address = self.station.adapter.admit(name, address)?;
         let linked = self.station.link(&mut self.wiring, peer, &address).map(drop);
         linked.map_err(|error| self.station.adapter.unreachable(error))?;
-        Ok(self.route(&address))
+        Ok(self.lane_to(&address))
     }
 
     #[inline(always)]
@@ -287,35 +287,13 @@ impl<W: Wiring> Transport for Reliable<W> {
             return 0;
         }
         match self.take_one(sink) {
-            Some(Appetite::Sated) if self.station.countdown > 1 => 1,
+            Some(Polling::Stop) if self.station.countdown > 1 => 1,
             first => self.poll_on(sink, first),
         }
     }
 
-    #[allow(unsafe_code)]
-    unsafe fn expose(&mut self, _reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
-        self.station.expose(region)
-    }
-
-    fn revoke(&mut self, _reader: PeerId, exposure: Exposure) {
-        self.station.cache.revoke(exposure.0 as usize);
-    }
-
-    fn withdraw(&mut self, _reader: PeerId, exposure: Exposure) {
-        self.station.cache.release(exposure.0 as usize);
-    }
-
-    #[allow(unsafe_code)]
-    unsafe fn read(
-        &mut self,
-        from: PeerId,
-        key: &[u8],
-        offset: usize,
-        into: Region,
-        token: ReadToken,
-    ) -> Result<(), ReadFailed> {
-        // SAFETY: the caller's promise.
-        unsafe { self.station.start_read(&mut self.wiring, from, key, offset, into, token) }
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
     }
 
     fn check(&mut self, peer: PeerId) {
@@ -351,5 +329,32 @@ impl<W: Wiring> Drop for Reliable<W> {
             self.station.take_events(&mut self.wiring, 1);
         }
         while self.inbox.take(&mut completions::Discard) {}
+    }
+}
+
+#[allow(unsafe_code)]
+impl<W: Wiring> RemoteMemory for Reliable<W> {
+    unsafe fn expose(&mut self, _reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        self.station.expose(region)
+    }
+
+    fn revoke(&mut self, _reader: PeerId, exposure: Exposure) {
+        self.station.cache.revoke(exposure.0 as usize);
+    }
+
+    fn withdraw(&mut self, _reader: PeerId, exposure: Exposure) {
+        self.station.cache.release(exposure.0 as usize);
+    }
+
+    unsafe fn read(
+        &mut self,
+        from: PeerId,
+        key: &[u8],
+        offset: usize,
+        into: Region,
+        token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        // SAFETY: the caller's promise.
+        unsafe { self.station.start_read(&mut self.wiring, from, key, offset, into, token) }
     }
 }

@@ -22,7 +22,7 @@ use crate::ticker::{Ticker, lock};
 use crate::{Error, Glance, datagram};
 use protocol::Protocol;
 use receiving::{Absent, Audience, Present};
-use rustmx_transport::{Appetite, PeerId, PeerName, Reads, Route, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{Lane, PeerId, PeerName, Polling, Reads, SendError, Sink, Transport, Unreachable};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -130,10 +130,10 @@ impl<D: Driver> Ud<D> {
         &self.adapter.address
     }
 
-    pub fn route(&self, address: &Address) -> Route {
+    pub fn lane_to(&self, address: &Address) -> Lane {
         let frame_limit = protocol::frame_limit(self.local().mtu_bytes().min(address.mtu_bytes()) as u16) as u32;
         let (transport, min_piece, eager_limit) = (self.adapter.kind.name(), frame_limit, EAGER_LIMIT);
-        Route { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false }
+        Lane { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false }
     }
 
     #[inline(always)]
@@ -156,10 +156,10 @@ impl<D: Driver> Ud<D> {
             && let Some(packet) = datagram::payload(packet)
             && let Some((peer, frame)) = protocol.receive_plain(packet)
         {
-            let appetite = sink.frame(peer, frame);
+            let polling = sink.frame(peer, frame);
             inbox.skip();
             inbox.rewatch(&mut self.watch);
-            return if appetite == Appetite::More && inbox.may_have_news() { Glance::More(1) } else { Glance::Frame };
+            return if polling == Polling::Continue && inbox.may_have_news() { Glance::More(1) } else { Glance::Frame };
         }
         Glance::More(0)
     }
@@ -184,11 +184,11 @@ impl<D: Driver> Transport for Ud<D> {
         zerocopy::IntoBytes::as_bytes(self.local()).to_vec()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let address = self.adapter.admit(name, address)?;
         let connected = lock(&self.shared.endpoint).protocol.connect(peer, &address);
         connected.map_err(|error| self.adapter.unreachable(error))?;
-        Ok(self.route(&address))
+        Ok(self.lane_to(&address))
     }
 
     #[inline(never)]

@@ -4,7 +4,7 @@ use rustmx_rdma::Port;
 use rustmx_shm::Shm;
 use rustmx_transport::{Loopback, PeerId};
 
-use crate::router::{Lane, Router};
+use crate::router::{Carrier, Router};
 use crate::{Error, Settings, ports};
 
 /// The transports that the user has listed, unless the choice is ours.
@@ -31,9 +31,9 @@ pub fn all_ports(settings: &Settings) -> Result<Result<Vec<(Port, bool)>, String
 impl Router {
     pub(crate) fn lane_name(&self, peer: PeerId) -> Option<&'static str> {
         Some(match *self.lanes.get(peer)? {
-            Lane::Loopback => Loopback::NAME,
-            Lane::Shm => Shm::NAME,
-            Lane::Rdma(_) | Lane::Scouted => {
+            Carrier::Loopback => Loopback::NAME,
+            Carrier::Shm => Shm::NAME,
+            Carrier::Rdma(_) | Carrier::Scouted => {
                 let rails = self.rails.as_ref().ok()?;
                 rails.endpoints[usize::from(rails.likely_pairs(peer).first()?.ours)].rdma.kind().name()
             }

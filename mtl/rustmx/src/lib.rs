@@ -46,5 +46,5 @@ pub mod internal {
     pub use crate::settings::{
         SETTINGS, Setting, counter_names, engine_options, priority, shortcut, transport_names, verbose,
     };
-    pub use rustmx_rdma::memory_released;
+    pub use rustmx_rdma::{Hooks, memory_released};
 }

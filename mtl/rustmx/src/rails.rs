@@ -1,7 +1,7 @@
 //! A rank's RDMA endpoints. To each peer, one is the lane for frames, and the others of its service help with reads.
 
 use rustmx_rdma::{Glance, Listing, Rdma};
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, SendError, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, SendError, Sink, Transport};
 
 use crate::plans::Plans;
 use crate::ports::Opened;
@@ -203,7 +203,7 @@ impl<S: Sink> Sink for Filter<'_, S> {
     }
 
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         self.sink.frame(from, frame)
     }
 

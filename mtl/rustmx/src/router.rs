@@ -2,8 +2,8 @@
 
 use rustmx_shm::Shm;
 use rustmx_transport::{
-    Exposure, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError,
-    Sink, Stores, Transport, Unreachable,
+    Exposure, Lane, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
+    RemoteMemory, SendError, Sink, Stores, Transport, Unreachable,
 };
 
 use crate::address::{self, Entry};
@@ -23,8 +23,7 @@ pub struct Place {
     pub spans_nodes: bool,
     /// The node has more of the job's ranks than cores.
     pub crowded: bool,
-    /// Starts to report unmapped memory to `rustmx_rdma::memory_released`, and says, whenever asked, whether that works.
-    pub watch_memory: Option<extern "C" fn() -> bool>,
+    pub memory_hooks: Option<rustmx_rdma::Hooks>,
     /// Says whether another library has let other processes read this one.
     pub readers_admitted: Option<extern "C" fn() -> bool>,
 }
@@ -40,14 +39,14 @@ impl Place {
             local_size: 1,
             spans_nodes: false,
             crowded: false,
-            watch_memory: None,
+            memory_hooks: None,
             readers_admitted: None,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Carrier {
     Loopback,
     Shm,
     /// The index of an endpoint.
@@ -57,7 +56,7 @@ pub(crate) enum Lane {
 }
 
 pub struct Router {
-    pub(crate) lanes: PeerTable<Lane>,
+    pub(crate) lanes: PeerTable<Carrier>,
     loopback: Option<Loopback>,
     shm: Option<Shm>,
     /// Or why there are none.
@@ -97,11 +96,12 @@ impl Router {
         peer: (PeerId, PeerName),
         entries: &[Entry],
         refusals: &mut Vec<String>,
-    ) -> Option<(Lane, Route)> {
-        let mut note = |attempt: Result<(Lane, Route), String>| attempt.map_err(|why| refusals.push(why)).ok();
-        let local =
-            note(attempt(Loopback::NAME, self.loopback.as_mut(), peer, entries).map(|route| (Lane::Loopback, route)))
-                .or_else(|| note(attempt(Shm::NAME, self.shm.as_mut(), peer, entries).map(|route| (Lane::Shm, route))));
+    ) -> Option<(Carrier, Lane)> {
+        let mut note = |attempt: Result<(Carrier, Lane), String>| attempt.map_err(|why| refusals.push(why)).ok();
+        let local = note(
+            attempt(Loopback::NAME, self.loopback.as_mut(), peer, entries).map(|route| (Carrier::Loopback, route)),
+        )
+        .or_else(|| note(attempt(Shm::NAME, self.shm.as_mut(), peer, entries).map(|route| (Carrier::Shm, route))));
         // The network would take minutes to find that a peer has ended.
         if local.is_some() || refusals.last().is_some_and(|why| why.ends_with(Shm::ENDED)) {
             return local;
@@ -109,16 +109,16 @@ impl Router {
         let rails = self.rails.as_mut().map_err(|why| why.clone());
         let lane = rails.and_then(|rails| {
             let route = rails.connect(peer.0, peer.1, entries)?;
-            Ok((rails.lane(peer.0).map_or(Lane::Scouted, Lane::Rdma), route))
+            Ok((rails.lane(peer.0).map_or(Carrier::Scouted, Carrier::Rdma), route))
         });
         lane.map_err(|why| refusals.push(format!("RDMA: {why}"))).ok()
     }
 
     #[inline(never)]
     fn send_slowly(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
-        if let (Some(lane @ Lane::Scouted), Ok(rails)) = (self.lanes.get_mut(to), &mut self.rails) {
+        if let (Some(lane @ Carrier::Scouted), Ok(rails)) = (self.lanes.get_mut(to), &mut self.rails) {
             let endpoint = rails.lane(to)?;
-            *lane = Lane::Rdma(endpoint);
+            *lane = Carrier::Rdma(endpoint);
             // Behind a pointer, so that the transports' sends are not compiled again for every caller.
             let mut fill = Some(fill);
             return rails.send_first(endpoint, to, len, &mut |space| fill.take().map_or(0, |fill| fill(space)));
@@ -127,7 +127,7 @@ impl Router {
     }
 
     fn rdma_lane(&mut self, peer: PeerId) -> Option<&mut Rails> {
-        self.rails.as_mut().ok().filter(|_| matches!(self.lanes.get(peer), Some(Lane::Rdma(_) | Lane::Scouted)))
+        self.rails.as_mut().ok().filter(|_| matches!(self.lanes.get(peer), Some(Carrier::Rdma(_) | Carrier::Scouted)))
     }
 }
 
@@ -137,7 +137,7 @@ fn open_rails(settings: &Settings, place: &Place) -> Result<Result<Rails, String
         Err(why) => return Ok(Err(why)),
     };
     rustmx_rdma::expect_peers(place.job_size.saturating_sub(1));
-    if place.watch_memory.map(rustmx_rdma::watch_memory_hooks) == Some(false) {
+    if place.memory_hooks.map(rustmx_rdma::watch_memory_hooks) == Some(false) {
         tracing::warn!(
             "Open MPI's memory hooks do not work here, so registrations cannot be kept: messages under 1 MiB are copied, \
              and longer ones are registered each time. Check that `ompi_info` lists the memory and patcher components"
@@ -162,7 +162,7 @@ fn attempt(
     transport: Option<&mut impl Transport>,
     (peer, name): (PeerId, PeerName),
     entries: &[Entry],
-) -> Result<Route, String> {
+) -> Result<Lane, String> {
     let transport = transport.ok_or_else(|| format!("{title}: mtl_rustmx_transports leaves it out"))?;
     let entry = entries.iter().find(|entry| entry.0 == title);
     let (_, address) = entry.ok_or_else(|| format!("{title}: it has not opened this transport"))?;
@@ -180,7 +180,7 @@ impl Transport for Router {
         address::encode(loopback.chain(shm).chain(self.rails.iter().flat_map(Rails::addresses)))
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let mut refusals = Vec::new();
         let chosen = self.choose_lane((peer, name), &address::decode(address)?, &mut refusals);
         let (lane, route) = chosen.ok_or_else(|| Unreachable(refusals.join("; ")))?;
@@ -191,7 +191,9 @@ impl Transport for Router {
                 _ if route.same_process => "one copy".into(),
                 Reads::Never => "pipelined copy".into(),
                 Reads::OnStall => "pipelined copy, or single copy if the sender stalls".into(),
-                Reads::From(_) if lane == Lane::Shm => "single copy if contiguous, since the ranks share cores".into(),
+                Reads::From(_) if lane == Carrier::Shm => {
+                    "single copy if contiguous, since the ranks share cores".into()
+                }
                 Reads::From(least) => format!("pipelined copy, or RDMA read from {least} bytes if contiguous"),
             };
             let why = if refusals.is_empty() { String::new() } else { format!(" (not {})", refusals.join("; not ")) };
@@ -208,8 +210,8 @@ impl Transport for Router {
     #[inline(always)]
     fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
         match (self.lanes.get(to), &mut self.shm, &mut self.rails) {
-            (Some(Lane::Shm), Some(shm), _) => shm.send_with(to, len, fill),
-            (Some(&Lane::Rdma(endpoint)), _, Ok(rails)) => {
+            (Some(Carrier::Shm), Some(shm), _) => shm.send_with(to, len, fill),
+            (Some(&Carrier::Rdma(endpoint)), _, Ok(rails)) => {
                 rails.endpoints[usize::from(endpoint)].rdma.send_with(to, len, fill)
             }
             _ => self.send_slowly(to, len, fill),
@@ -251,7 +253,42 @@ impl Transport for Router {
         events
     }
 
-    #[allow(unsafe_code)]
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+
+    fn check(&mut self, peer: PeerId) {
+        match (self.lanes.get(peer), &mut self.shm, &mut self.rails) {
+            (Some(Carrier::Shm), Some(shm), _) => shm.check(peer),
+            (Some(Carrier::Rdma(_) | Carrier::Scouted), _, Ok(rails)) => rails.check(peer),
+            _ => {}
+        }
+    }
+
+    fn wake_lanes(&mut self) {
+        self.shm.iter_mut().for_each(Shm::wake_lanes);
+        self.rails.iter_mut().for_each(Rails::wake_lanes);
+    }
+
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        match (self.lanes.get(peer), &mut self.rails) {
+            (Some(&Carrier::Rdma(endpoint)), Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.flush_peer(peer),
+            _ => true,
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        let endpoints = self.rails.iter_mut().flat_map(|rails| &mut rails.endpoints);
+        endpoints.map(|endpoint| endpoint.rdma.flush()).filter(|flushed| !flushed).count() == 0
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        self.rails.iter().flat_map(|rails| &rails.endpoints).for_each(|endpoint| endpoint.rdma.counters(report));
+    }
+}
+
+#[allow(unsafe_code)]
+impl RemoteMemory for Router {
     unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
         // SAFETY: the caller's promise.
         let (kind, (exposure, mut key)) = unsafe {
@@ -266,17 +303,16 @@ impl Transport for Router {
 
     fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
         if let Some(rails) = self.rdma_lane(reader) {
-            rails.end_exposure(reader, exposure, Transport::withdraw);
+            rails.end_exposure(reader, exposure, |remote, reader, exposure| remote.withdraw(reader, exposure));
         }
     }
 
     fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
         if let Some(rails) = self.rdma_lane(reader) {
-            rails.end_exposure(reader, exposure, Transport::revoke);
+            rails.end_exposure(reader, exposure, |remote, reader, exposure| remote.revoke(reader, exposure));
         }
     }
 
-    #[allow(unsafe_code)]
     unsafe fn read(
         &mut self,
         from: PeerId,
@@ -293,34 +329,5 @@ impl Transport for Router {
                 _ => Err(ReadFailed),
             }
         }
-    }
-
-    fn check(&mut self, peer: PeerId) {
-        match (self.lanes.get(peer), &mut self.shm, &mut self.rails) {
-            (Some(Lane::Shm), Some(shm), _) => shm.check(peer),
-            (Some(Lane::Rdma(_) | Lane::Scouted), _, Ok(rails)) => rails.check(peer),
-            _ => {}
-        }
-    }
-
-    fn wake_lanes(&mut self) {
-        self.shm.iter_mut().for_each(Shm::wake_lanes);
-        self.rails.iter_mut().for_each(Rails::wake_lanes);
-    }
-
-    fn flush_peer(&mut self, peer: PeerId) -> bool {
-        match (self.lanes.get(peer), &mut self.rails) {
-            (Some(&Lane::Rdma(endpoint)), Ok(rails)) => rails.endpoints[usize::from(endpoint)].rdma.flush_peer(peer),
-            _ => true,
-        }
-    }
-
-    fn flush(&mut self) -> bool {
-        let endpoints = self.rails.iter_mut().flat_map(|rails| &mut rails.endpoints);
-        endpoints.map(|endpoint| endpoint.rdma.flush()).filter(|flushed| !flushed).count() == 0
-    }
-
-    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.rails.iter().flat_map(|rails| &rails.endpoints).for_each(|endpoint| endpoint.rdma.counters(report));
     }
 }

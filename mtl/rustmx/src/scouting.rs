@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use rustmx_rdma::{Kind, Listing, Scout, TICK, Verdict};
-use rustmx_transport::{PeerId, PeerName, Route, Sink, Transport};
+use rustmx_transport::{Lane, PeerId, PeerName, Sink, Transport};
 use smallvec::SmallVec;
 
 use crate::address::Entry;
@@ -59,7 +59,7 @@ impl Scouting {
 
 impl Rails {
     /// Returns how to use the lane, which may not be settled yet, or why there is none.
-    pub fn connect(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Route, String> {
+    pub fn connect(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Lane, String> {
         let kind_of = |title| Kind::ALL.into_iter().find(|kind| kind.name() == title);
         let listed = entries.iter().filter_map(|&(title, bytes)| Some((kind_of(title)?, Listing::parse(bytes))));
         let (kinds, theirs): (Vec<_>, Vec<_>) = listed.unzip();
@@ -86,7 +86,7 @@ impl Rails {
             // Whichever pair becomes the lane must carry the frames that are cut to this.
             pairs.iter().map(|&pair| self.route_of(pair, &search)).fold(self.route_of(best, &search), |route, other| {
                 let frame_limit = route.frame_limit.min(other.frame_limit);
-                Route { frame_limit, min_piece: route.min_piece.min(frame_limit), ..route }
+                Lane { frame_limit, min_piece: route.min_piece.min(frame_limit), ..route }
             })
         });
         if !search.inquiry.is_over() {
@@ -106,11 +106,11 @@ impl Rails {
         alive.chain(hoped.into_iter().skip(rails.len())).collect()
     }
 
-    fn route_of(&self, pair: Pair, search: &Search) -> Route {
-        self.endpoints[usize::from(pair.ours)].rdma.route(&search.theirs[usize::from(pair.theirs)])
+    fn route_of(&self, pair: Pair, search: &Search) -> Lane {
+        self.endpoints[usize::from(pair.ours)].rdma.lane_to(&search.theirs[usize::from(pair.theirs)])
     }
 
-    fn lane_route(&self, peer: PeerId, search: &Search) -> Option<Route> {
+    fn lane_route(&self, peer: PeerId, search: &Search) -> Option<Lane> {
         self.plans.of(peer).first().map(|lane| self.route_of(lane.pair, search))
     }
 
@@ -205,7 +205,7 @@ impl Rails {
         }
         let pursued = self.pursue(peer, &mut search);
         if let Some(route) = self.lane_route(peer, &search).filter(|_| rails == 0) {
-            sink.rerouted(peer, route);
+            sink.lane_settled(peer, route);
         }
         match pursued {
             Err(cause) => sink.peer_failed(peer, cause),

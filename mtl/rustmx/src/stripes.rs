@@ -2,8 +2,7 @@
 #![allow(unsafe_code)]
 
 use hashbrown::HashMap;
-use rustmx_rdma::Rdma;
-use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, Sink, Transport};
+use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, RemoteMemory, Sink, Transport};
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -99,9 +98,9 @@ impl Rails {
         self.lane(reader).ok()?;
         let (mut exposures, mut key) = (SmallVec::new(), RemoteKey::new());
         for pair in self.likely_pairs(reader).into_iter().take((region.len / SHORTEST_PART).max(1)) {
+            let remote = self.endpoints[usize::from(pair.ours)].rdma.remote_memory();
             // SAFETY: the caller's promise.
-            if let Some((exposure, own)) = unsafe { self.endpoints[usize::from(pair.ours)].rdma.expose(reader, region) }
-            {
+            if let Some((exposure, own)) = remote.and_then(|remote| unsafe { remote.expose(reader, region) }) {
                 key.extend([pair.ours, own.len() as u8]);
                 key.extend_from_slice(&own);
                 exposures.push((pair.ours.into(), exposure));
@@ -111,9 +110,14 @@ impl Rails {
     }
 
     /// `end` withdraws or revokes it on each rail.
-    pub fn end_exposure(&mut self, reader: PeerId, exposure: Exposure, end: fn(&mut Rdma, PeerId, Exposure)) {
+    pub fn end_exposure(
+        &mut self,
+        reader: PeerId,
+        exposure: Exposure,
+        end: fn(&mut dyn RemoteMemory, PeerId, Exposure),
+    ) {
         for (endpoint, exposure) in self.stripes.exposures.remove(exposure.0 as usize) {
-            end(&mut self.endpoints[endpoint].rdma, reader, exposure);
+            end(self.endpoints[endpoint].rdma.remote_memory().expect("it made the exposure"), reader, exposure);
         }
     }
 
@@ -175,7 +179,11 @@ impl Rails {
         let (rdma, key) = (&mut self.endpoints[rail.endpoint()].rdma, read.key_for(&rail).expect("a usable rail"));
         // SAFETY: the parts divide the target that `read` was lent, each is in flight on one rail at a time, and the
         // read is reported only when none is.
-        if let Err(failure) = unsafe { rdma.read(read.peer, key, part.offset, part.into, token) } {
+        if let Err(failure) = rdma
+            .remote_memory()
+            .ok_or(ReadFailed)
+            .and_then(|remote| unsafe { remote.read(read.peer, key, part.offset, part.into, token) })
+        {
             self.stripes.note(token, Err(failure));
         }
     }

@@ -22,8 +22,8 @@ use std::io;
 use std::time::Duration;
 
 use rustmx_transport::{
-    Exposure, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
-    Stores, Transport, Unreachable,
+    Exposure, Lane, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
+    SendError, Sink, Stores, Transport, Unreachable,
 };
 
 pub use access::OpenError;
@@ -70,7 +70,7 @@ impl Shm {
     /// Why `connect` refuses a peer that has certainly ended, and that no other transport need try.
     pub const ENDED: &str = access::ENDED;
 
-    pub const ROUTE: Route = Route {
+    pub const LANE: Lane = Lane {
         transport: Self::NAME,
         frame_limit: mailbox::FRAME_LIMIT as u32,
         // Below this, a further frame costs more than overlapping the two copies saves.
@@ -195,7 +195,7 @@ impl Transport for Shm {
         self.access.address()
     }
 
-    fn connect(&mut self, peer: PeerId, _: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, _: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let approach = self.access.approach(address)?;
         self.release_departed();
         match approach {
@@ -206,8 +206,8 @@ impl Transport for Shm {
             },
         }
         // Copies that take turns cannot overlap, and each ringful would cost two turns.
-        let reads = if self.crowded { Reads::From(Self::ROUTE.eager_limit) } else { Self::ROUTE.reads };
-        Ok(Route { reads, ..Self::ROUTE })
+        let reads = if self.crowded { Reads::From(Self::LANE.eager_limit) } else { Self::LANE.reads };
+        Ok(Lane { reads, ..Self::LANE })
     }
 
     #[inline(always)]
@@ -243,7 +243,29 @@ impl Transport for Shm {
         if self.countdown == 0 { frames + self.tend(sink) } else { frames }
     }
 
-    #[allow(unsafe_code)]
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+
+    fn check(&mut self, peer: PeerId) {
+        let linked = self.links.get(peer).map(|link| link.lifeline);
+        let lifeline = linked.or_else(|| self.waiting.get(&peer).map(|waiting| waiting.lifeline));
+        if lifeline.is_none_or(|lifeline| lifeline.is_gone()) {
+            self.links.remove(peer);
+            self.waiting.remove(&peer);
+            self.report(Event::Failed(peer, "its process has ended (seen through shm)".into()));
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+impl RemoteMemory for Shm {
+    /// An exposure is only an address, so there is nothing to undo.
+    fn withdraw(&mut self, _: PeerId, _: Exposure) {}
+
+    /// We give up a neighbour only when it has ended or is not to be believed, and the kernel's grant cannot be narrowed.
+    fn revoke(&mut self, _: PeerId, _: Exposure) {}
+
     unsafe fn expose(&mut self, _: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
         if self.readers_admitted.take().is_some_and(|admitted| !admitted()) {
             single_copy::admit_siblings();
@@ -251,7 +273,6 @@ impl Transport for Shm {
         Some((Exposure(0), RemoteKey::from_slice(&region.address.to_ne_bytes())))
     }
 
-    #[allow(unsafe_code)]
     unsafe fn read(
         &mut self,
         from: PeerId,
@@ -266,15 +287,5 @@ impl Transport for Shm {
         unsafe { link.process.read(address.wrapping_add(offset), into) }?;
         self.report(Event::Read(token));
         Ok(())
-    }
-
-    fn check(&mut self, peer: PeerId) {
-        let linked = self.links.get(peer).map(|link| link.lifeline);
-        let lifeline = linked.or_else(|| self.waiting.get(&peer).map(|waiting| waiting.lifeline));
-        if lifeline.is_none_or(|lifeline| lifeline.is_gone()) {
-            self.links.remove(peer);
-            self.waiting.remove(&peer);
-            self.report(Event::Failed(peer, "its process has ended (seen through shm)".into()));
-        }
     }
 }

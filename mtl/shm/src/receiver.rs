@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustmx_transport::{Appetite, PeerId, PeerName, Sink};
+use rustmx_transport::{PeerId, PeerName, Polling, Sink};
 
 use crate::lifeline::Lifeline;
 use crate::mailbox::{Consumer, Marker, Own, RINGS, SLOTS};
@@ -125,7 +125,7 @@ impl Receiver {
             let popped = self.mailbox(which).inbox.pop(is_dead, |frame| {
                 let peer = sink.identify(PeerName(frame.sender()));
                 if frame.kind == Kind::Marker {
-                    batch.add(0, Appetite::More);
+                    batch.add(0, Polling::Continue);
                     return Some((peer, Marker::decode(frame.bytes)));
                 }
                 batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes));
@@ -208,12 +208,12 @@ impl Tenant {
     fn drain(&mut self, sink: &mut impl Sink) -> usize {
         let peer = self.peer;
         let mut frames = 0;
-        while let Some(appetite) = self.consumer.pop_inline(
+        while let Some(polling) = self.consumer.pop_inline(
             #[inline(always)]
             |frame| sink.frame(peer, frame),
         ) {
             frames += 1;
-            if appetite == Appetite::Sated || frames == BATCH {
+            if polling == Polling::Stop || frames == BATCH {
                 return frames;
             }
             self.consumer.prefetch(frames);
@@ -243,9 +243,9 @@ struct Batch {
 
 impl Batch {
     #[inline(always)]
-    fn add(&mut self, len: usize, appetite: Appetite) {
+    fn add(&mut self, len: usize, polling: Polling) {
         self.frames += 1;
-        self.weight += if appetite == Appetite::Sated { BATCH_BYTES } else { len.max(BATCH_BYTES / BATCH) };
+        self.weight += if polling == Polling::Stop { BATCH_BYTES } else { len.max(BATCH_BYTES / BATCH) };
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, Pid, Uid, fork, pause, setuid};
-use rustmx_transport::Appetite;
+use rustmx_transport::Polling;
 use serial_test::serial;
 
 use super::*;
@@ -31,9 +31,9 @@ impl Sink for Ear {
         PeerId(name.0 as u32)
     }
 
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         self.0.push(Heard::Frame(from.0, frame[0]));
-        Appetite::More
+        Polling::Continue
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
@@ -194,12 +194,12 @@ impl Sink for Checker {
         PeerId(name.0 as u32)
     }
 
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         let next = &mut self.0[from.0 as usize - 10];
         let (len, byte) = Self::frame_for(from.0, *next);
         assert!(frame == vec![byte; len], "frame {next} from {}", from.0);
         *next += 1;
-        Appetite::More
+        Polling::Continue
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {

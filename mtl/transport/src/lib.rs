@@ -7,19 +7,16 @@ mod helper;
 mod loopback;
 mod peer;
 mod region;
+mod remote;
 
 pub use helper::spawn_helper;
 pub use loopback::Loopback;
 pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;
-
-use smallvec::SmallVec;
+pub use remote::{Exposure, MAX_KEY_LEN, ReadFailed, ReadToken, RemoteKey, RemoteMemory};
 
 /// Every transport carries frames at least this long.
 pub const MIN_FRAME_LIMIT: usize = 256;
-
-/// The longest [`RemoteKey`]: one must fit the shortest frame limit beside the engine's header.
-pub const MAX_KEY_LEN: usize = 192;
 
 /// One end of a set of reliable, ordered lanes. No method blocks, or waits for a peer or a card.
 pub trait Transport {
@@ -28,7 +25,7 @@ pub trait Transport {
 
     /// Prepares to send to `peer`, which may be this process. Called once, before the first send,
     /// read or exposure for that peer. Frames from the peer may arrive without it.
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable>;
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable>;
 
     /// What the last `connect` chose and why, for users who ask.
     fn explain(&self) -> &str {
@@ -36,7 +33,7 @@ pub trait Transport {
     }
 
     /// Lends `fill` exactly `max_len` bytes of transport memory, then publishes as many as it says
-    /// it wrote. Both lengths are from 1 to [`Route::frame_limit`].
+    /// it wrote. Both lengths are from 1 to [`Lane::frame_limit`].
     ///
     /// After `Ok`, the frame arrives even if this process makes no further call. On an error,
     /// `fill` has not run and nothing was sent.
@@ -68,39 +65,9 @@ pub trait Transport {
     /// Makes the next poll look at every lane, however long it has been quiet.
     fn wake_lanes(&mut self) {}
 
-    /// Lets `reader` read `region`. `None` makes the engine copy instead.
-    ///
-    /// # Safety
-    /// `region` must stay readable until [`withdraw`](Self::withdraw), or until the transport is dropped.
-    #[allow(unsafe_code)]
-    unsafe fn expose(&mut self, _reader: PeerId, _region: Region) -> Option<(Exposure, RemoteKey)> {
+    /// Its reads, if it has any.
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         None
-    }
-
-    /// Ends an exposure made for `reader`.
-    fn withdraw(&mut self, _reader: PeerId, _exposure: Exposure) {}
-
-    /// Ends an exposure whose reader may still try its key, which must then fail.
-    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
-        self.withdraw(reader, exposure);
-    }
-
-    /// Starts to fill `into`, of any length above zero, from `offset` bytes into the region that `from`
-    /// exposed as `key`. The transport queues and splits the read as it needs. After `Ok`, a later
-    /// poll calls [`Sink::read_finished`] exactly once, even if the peer fails.
-    ///
-    /// # Safety
-    /// `into` must stay writable, and otherwise unused, until then or until the transport is dropped.
-    #[allow(unsafe_code)]
-    unsafe fn read(
-        &mut self,
-        _from: PeerId,
-        _key: &[u8],
-        _offset: usize,
-        _into: Region,
-        _token: ReadToken,
-    ) -> Result<(), ReadFailed> {
-        Err(ReadFailed)
     }
 
     /// Called about once a second for a connected peer that operations wait on. A transport that can tell for
@@ -129,7 +96,7 @@ pub trait Sink {
     fn identify(&mut self, name: PeerName) -> PeerId;
 
     /// The next frame from `from`, lent for this call only.
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite;
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling;
 
     /// The transport will write no more for this read. After an error, the target's content is unspecified.
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
@@ -141,16 +108,16 @@ pub trait Sink {
     /// `cause` names the device, the wait so far, and when the transport will give up.
     fn peer_silent(&mut self, _peer: PeerId, _cause: String) {}
 
-    /// The lane to `peer` has been settled since `connect`, and this route suits it better. The first still works.
-    fn rerouted(&mut self, _peer: PeerId, _route: Route) {}
+    /// The lane to `peer` has been settled since `connect`, and these limits suit it better. The first still works.
+    fn lane_settled(&mut self, _peer: PeerId, _lane: Lane) {}
 }
 
 /// A hint that a transport may ignore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Appetite {
-    More,
+pub enum Polling {
+    Continue,
     /// Nobody waits for a further frame, so looking for one would only delay the caller.
-    Sated,
+    Stop,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,9 +127,9 @@ pub enum Stores {
     Streaming,
 }
 
-/// How the engine should use the lane to one peer.
+/// The ordered path of frames to one peer, and how best to use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct Lane {
     /// The transport's name, as users type it.
     pub transport: &'static str,
     /// The longest frame, at least [`MIN_FRAME_LIMIT`].
@@ -177,7 +144,7 @@ pub struct Route {
     pub same_process: bool,
 }
 
-/// When a contiguous rendezvous should use [`Transport::read`].
+/// When a contiguous rendezvous should use [`RemoteMemory::read`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reads {
     Never,
@@ -186,17 +153,6 @@ pub enum Reads {
     /// Read every message of at least this many bytes.
     From(u32),
 }
-
-/// Tells a reader where an exposed region is. At most [`MAX_KEY_LEN`] bytes, which arrive from the wire unchecked.
-pub type RemoteKey = SmallVec<[u8; 16]>;
-
-/// The transport's own handle on an exposed region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exposure(pub u64);
-
-/// The caller's own handle on a read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ReadToken(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SendError {
@@ -207,11 +163,6 @@ pub enum SendError {
     #[error("the peer has failed")]
     PeerFailed,
 }
-
-/// The engine asks the sender to copy instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the remote read failed")]
-pub struct ReadFailed;
 
 /// Why a transport cannot serve a peer, worded for users: "it is on another node".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,6 +1,6 @@
 //! The `self` transport: frames from a process to itself.
 
-use crate::{PeerId, PeerName, Reads, Route, SendError, Sink, Transport, Unreachable};
+use crate::{Lane, PeerId, PeerName, Reads, SendError, Sink, Transport, Unreachable};
 
 /// Frames wait back to back in one buffer. It is never full, and a poll empties it.
 pub struct Loopback {
@@ -14,7 +14,7 @@ pub struct Loopback {
 impl Loopback {
     pub const NAME: &str = "self";
 
-    const ROUTE: Route = Route {
+    const LANE: Lane = Lane {
         transport: Self::NAME,
         frame_limit: 16 << 10,
         // Past this, looking for the receive and copying once beats copying twice through a frame.
@@ -47,12 +47,12 @@ impl Transport for Loopback {
         Vec::new()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, _address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, _address: &[u8]) -> Result<Lane, Unreachable> {
         if name != self.name {
             return Err(Unreachable("it is another process".into()));
         }
         self.id = peer;
-        Ok(Self::ROUTE)
+        Ok(Self::LANE)
     }
 
     #[inline]

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustmx_transport::{
-    Exposure, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, Route, SendError, Sink,
-    Stores, Transport, Unreachable,
+    Exposure, Lane, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
+    SendError, Sink, Stores, Transport, Unreachable,
 };
 
 pub struct Network {
     rng: fastrand::Rng,
-    route: Route,
+    route: Lane,
     /// By receiver, then sender.
     lanes: BTreeMap<(u32, u32), VecDeque<Vec<u8>>>,
     exposed: BTreeMap<u64, Region>,
@@ -29,7 +29,7 @@ impl Shared {
     /// Its limits are tiny, so that short messages take every protocol.
     pub fn new(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let route = Route {
+        let route = Lane {
             transport: "simulated",
             frame_limit: rng.u32(256..1024),
             min_piece: rng.u32(64..300),
@@ -101,7 +101,7 @@ impl Transport for End {
         Vec::new()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, _: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, _: &[u8]) -> Result<Lane, Unreachable> {
         assert!(self.ranks.get(peer).is_none(), "connected twice");
         self.ranks.insert(peer, name.0 as u32);
         Ok(self.network.lock().route)
@@ -145,6 +145,16 @@ impl Transport for End {
             events += 1;
         }
         events
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+}
+
+impl RemoteMemory for End {
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        self.withdraw(reader, exposure);
     }
 
     unsafe fn expose(&mut self, _: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {

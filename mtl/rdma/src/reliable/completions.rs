@@ -4,13 +4,13 @@ use super::packet::{Header, PacketKind, header_len};
 use super::station::{Silence, WINDOW, Work};
 use super::{Station, Wiring};
 use crate::driver::{Fault, Handler, Position, SendQueue};
-use rustmx_transport::{Appetite, PeerId, Sink};
+use rustmx_transport::{PeerId, Polling, Sink};
 
 pub struct Completions<'a, W: Wiring, S> {
     pub wiring: &'a mut W,
     pub station: &'a mut Station<W>,
     pub sink: &'a mut S,
-    pub appetite: Appetite,
+    pub polling: Polling,
 }
 
 const MALFORMED: &str = "it sent a malformed packet";
@@ -94,7 +94,7 @@ impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
             Some((peer, &packet[header_len::<W>()..]))
         });
         if let Some((peer, frame)) = received {
-            self.appetite = self.sink.frame(peer, frame);
+            self.polling = self.sink.frame(peer, frame);
         }
     }
 

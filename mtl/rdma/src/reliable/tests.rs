@@ -25,9 +25,9 @@ impl Sink for Heard {
         PEER
     }
 
-    fn frame(&mut self, _: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, _: PeerId, frame: &[u8]) -> Polling {
         self.frames.push(frame.into());
-        Appetite::More
+        Polling::Continue
     }
 
     fn read_finished(&mut self, _: ReadToken, result: Result<(), ReadFailed>) {
@@ -145,7 +145,7 @@ fn a_broken_completion_queue_fails_every_peer_now_and_later() {
             use crate::driver::{Fault, Handler};
             let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
             let Reliable { wiring, station, .. } = &mut *end;
-            Completions { wiring, station, sink: &mut heard, appetite: Appetite::More }
+            Completions { wiring, station, sink: &mut heard, polling: Polling::Continue }
                 .receive_failed(0, Fault::Device);
             until(&mut end, &mut heard, |_, heard| !heard.failures.is_empty());
             let later = end.connect(PeerId(1), NAME, &end.address()).unwrap_err().0;

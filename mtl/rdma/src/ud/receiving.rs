@@ -3,7 +3,7 @@
 use super::packet::{ACK_NOW, BARE_ACK, BUSY, HEADER_LEN, HELLO, Header, MORE, RESEND, sender_of};
 use super::protocol::{Index, KEEPING_COST, News, Protocol, Wire, frame_limit};
 use crate::address::Address;
-use rustmx_transport::{Appetite, PeerId, Sink};
+use rustmx_transport::{PeerId, Polling, Sink};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Frames kept for a rank that computes. Past this, senders wait, and are told that the rank lives.
@@ -41,7 +41,7 @@ impl<S: Sink> Audience for Present<'_, S> {
     fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]) {
         let known = protocol.channels[index as usize].peer;
         if let Some(peer) = known.or_else(|| protocol.introduce(index, |name| self.sink.identify(name))) {
-            self.sated = self.sink.frame(peer, frame) == Appetite::Sated;
+            self.sated = self.sink.frame(peer, frame) == Polling::Stop;
         }
     }
 

@@ -12,7 +12,7 @@ use crate::ticker::{CHECKS_PER_PROBE, TICK};
 use crate::{Error, Service};
 use fastrand::Rng;
 use proptest::prelude::*;
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, SendError, Sink};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, SendError, Sink};
 use zerocopy::IntoBytes;
 
 mod silence;
@@ -111,9 +111,9 @@ impl Sink for Engine {
         PeerId(name.0 as u32)
     }
 
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         self.frames[from.index()].push(frame.to_vec());
-        Appetite::More
+        Polling::Continue
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {

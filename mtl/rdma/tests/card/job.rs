@@ -2,7 +2,7 @@
 
 use rustmx_rdma::{Glance, Kind, Port, Rdma, Service, Settings, ports};
 use rustmx_transport::{
-    Appetite, Exposure, PeerId, PeerName, ReadFailed, ReadToken, Region, RemoteKey, Route, SendError, Sink, Transport,
+    Exposure, Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Region, RemoteKey, SendError, Sink, Transport,
 };
 use std::time::{Duration, Instant};
 
@@ -53,14 +53,14 @@ impl Sink for Engine {
         PeerId(sender.0 as u32)
     }
 
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Appetite {
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         let number = self.received[from.index()];
         self.expected.resize(frame.len(), 0);
         content(from.index(), self.rank, number + frame.len()).fill(&mut self.expected);
         assert!(frame == self.expected, "frame {number} from {from:?} to {} is wrong", self.rank);
         assert!(self.failures.iter().all(|(failed, _)| *failed != from.index()));
         self.received[from.index()] += 1;
-        if number.is_multiple_of(5) { Appetite::Sated } else { Appetite::More }
+        if number.is_multiple_of(5) { Polling::Stop } else { Polling::Continue }
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
@@ -84,7 +84,7 @@ pub struct Rank {
     /// It does not poll.
     pub computing: bool,
     address: Vec<u8>,
-    routes: [Option<Route>; MOST_RANKS],
+    routes: [Option<Lane>; MOST_RANKS],
 }
 
 impl Rank {
@@ -150,7 +150,7 @@ impl Job {
     }
 
     /// Connects on first use.
-    pub fn route(&mut self, from: usize, to: usize) -> Route {
+    pub fn route(&mut self, from: usize, to: usize) -> Lane {
         if self.ranks[from].routes[to].is_none() {
             let address = self.ranks[to].address.clone();
             self.ranks[from].routes[to] = Some(self.ranks[from].rdma().connect(id(to), name(to), &address).unwrap());
@@ -256,7 +256,7 @@ impl Job {
     pub fn expose(&mut self, owner: usize, reader: usize, region: Region) -> Option<(Exposure, RemoteKey)> {
         self.route(owner, reader);
         // SAFETY: tests keep their mappings until they withdraw them, or close.
-        unsafe { self.ranks[owner].rdma().expose(id(reader), region) }
+        unsafe { self.ranks[owner].rdma().remote_memory().unwrap().expose(id(reader), region) }
     }
 
     pub fn start_read(
@@ -269,7 +269,15 @@ impl Job {
     ) -> Result<(), ReadFailed> {
         self.route(reader, owner);
         // SAFETY: tests keep their mappings, and look at them only once the read has finished.
-        unsafe { self.ranks[reader].rdma().read(id(owner), key, offset, into, ReadToken(into.address as u64)) }
+        unsafe {
+            self.ranks[reader].rdma().remote_memory().unwrap().read(
+                id(owner),
+                key,
+                offset,
+                into,
+                ReadToken(into.address as u64),
+            )
+        }
     }
 
     /// Has rank 1 read all of rank 0's `from`.
@@ -278,6 +286,6 @@ impl Job {
         self.start_read(1, 0, &key, 0, into).unwrap();
         self.until(|job| !job.ranks[1].engine.reads.is_empty());
         assert_eq!(std::mem::take(&mut self.ranks[1].engine.reads), [(into.address as u64, Ok(()))]);
-        self.ranks[0].rdma().withdraw(id(1), exposure);
+        self.ranks[0].rdma().remote_memory().unwrap().withdraw(id(1), exposure);
     }
 }

@@ -127,3 +127,13 @@ unsafe impl GlobalAlloc for Counting {
         unsafe { System.dealloc(start, layout) }
     }
 }
+
+/// The tests report their own releases.
+#[allow(unsafe_code)]
+pub fn trust_hooks() {
+    extern "C" fn always() -> bool {
+        true
+    }
+    // SAFETY: as above.
+    rustmx_rdma::watch_memory_hooks(unsafe { rustmx_rdma::Hooks::new(always) });
+}

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rustmx_conformance::Job;
-use rustmx_transport::{Appetite, PeerId, PeerName, ReadFailed, ReadToken, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
 
 use crate::model::{cards, counter};
 use crate::nodes::{Cluster, Node, job, node, pass};
@@ -27,9 +27,9 @@ impl Sink for Frames {
         PeerId(0)
     }
 
-    fn frame(&mut self, _: PeerId, _: &[u8]) -> Appetite {
+    fn frame(&mut self, _: PeerId, _: &[u8]) -> Polling {
         self.0 += 1;
-        Appetite::Sated
+        Polling::Stop
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustmx::internal::Router;
 use rustmx_conformance::Names;
 use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, Pattern};
-use rustmx_transport::{Directory, PeerId, PeerName, Route, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{Directory, Lane, PeerId, PeerName, SendError, Sink, Transport, Unreachable};
 
 use crate::heap;
 use crate::model::counter;
@@ -55,7 +55,7 @@ impl Transport for Muted {
         self.0.address()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Route, Unreachable> {
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         self.0.connect(peer, name, address)
     }
 

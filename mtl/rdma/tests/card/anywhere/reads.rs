@@ -2,8 +2,9 @@
 
 use crate::job::{Job, kinds_with_reads};
 use crate::launch::{IB, ROCE};
+use crate::memory::trust_hooks;
 use crate::memory::{Mapping, holds_in_child};
-use rustmx_rdma::{Kind, memory_released, trust_memory_hooks};
+use rustmx_rdma::{Kind, memory_released};
 use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
 const LEN: usize = 256 << 10;
@@ -48,7 +49,7 @@ card_tests! {
 
     #[on(IB)]
     fn memory_that_cannot_be_written_can_be_exposed() {
-        trust_memory_hooks();
+        trust_hooks();
         let (source, target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
         source.forbid_writes();
         Job::new(Kind::RcVerbs, 2).transfer(source.region(), target.region());
@@ -73,7 +74,7 @@ card_tests! {
 
     #[on(IB)]
     fn released_memory_is_registered_again_and_other_memory_is_not() {
-        trust_memory_hooks();
+        trust_hooks();
         for kind in kinds_with_reads() {
             let (mut source, mut target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
             let mut job = Job::new(kind, 2);
@@ -98,25 +99,25 @@ card_tests! {
 
     #[on(IB)]
     fn the_cache_drops_what_was_used_longest_ago() {
-        trust_memory_hooks();
+        trust_hooks();
         const SPAN: usize = 64 << 10;
         let memory = Mapping::new(300 * SPAN, 1);
         let mut job = Job::new(Kind::RcVerbs, 2);
         for span in (0..300).chain([299, 44, 43]) {
             let (exposure, _) = job.expose(0, 1, memory.region().part(span * SPAN, 1)).unwrap();
-            job.ranks[0].rdma().withdraw(PeerId(1), exposure);
+            job.ranks[0].rdma().remote_memory().unwrap().withdraw(PeerId(1), exposure);
         }
         assert_eq!(cache_use(&job), [2, 301]);
     }
 
     #[on(IB)]
     fn a_revoked_key_is_not_kept() {
-        trust_memory_hooks();
+        trust_hooks();
         let memory = Mapping::new(LEN, 1);
         for kind in kinds_with_reads() {
             let mut job = Job::new(kind, 2);
             let (exposure, revoked) = job.expose(0, 1, memory.region()).unwrap();
-            job.ranks[0].rdma().revoke(PeerId(1), exposure);
+            job.ranks[0].rdma().remote_memory().unwrap().revoke(PeerId(1), exposure);
             assert_ne!(job.expose(0, 1, memory.region()).unwrap().1, revoked);
             assert_eq!(cache_use(&job), [0, 2]);
         }
@@ -124,7 +125,7 @@ card_tests! {
 
     #[on(IB)]
     fn a_fork_harms_neither_parent_nor_child() {
-        trust_memory_hooks();
+        trust_hooks();
         for kind in kinds_with_reads() {
             let (mut source, mut target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
             let mut job = Job::new(kind, 2);

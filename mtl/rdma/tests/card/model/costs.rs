@@ -2,8 +2,9 @@
 
 use crate::job::{Job, kinds, kinds_with_reads};
 use crate::launch::{IB, ROCE, card_counter, control};
+use crate::memory::trust_hooks;
 use crate::memory::{ALLOCATIONS, Mapping, without_system_calls};
-use rustmx_rdma::{Kind, trust_memory_hooks};
+use rustmx_rdma::Kind;
 use rustmx_transport::{Reads, Transport};
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,7 @@ fn ping_pong(job: &mut Job, messages: u64, len: fn(usize) -> usize) {
 card_tests! {
     #[on(IB, ROCE)]
     fn sixteen_mib_move_by_one_read_and_a_second_time_register_nothing() {
-        trust_memory_hooks();
+        trust_hooks();
         const LEN: usize = 16 << 20;
         for kind in kinds_with_reads() {
             let (mut source, target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));

@@ -3,7 +3,8 @@
 use crate::job::{Job, kinds, kinds_with_reads};
 use crate::launch::{IB, card_counter, control};
 use crate::memory::Mapping;
-use rustmx_rdma::{Kind, Service, trust_memory_hooks};
+use crate::memory::trust_hooks;
+use rustmx_rdma::{Kind, Service};
 use rustmx_transport::{PeerId, ReadFailed, SendError, Transport};
 
 const LOSSY: &str = "--device roce --fault ud-loss=20% --fault ud-duplicate=10% --fault ud-reorder=10%";
@@ -124,12 +125,12 @@ card_tests! {
 
     #[on("--device ib --memlock 20m")]
     fn past_the_memory_limit_idle_registrations_make_way_and_then_reads_are_declined() {
-        trust_memory_hooks();
+        trust_hooks();
         let memory = Mapping::new(24 << 20, 1);
         let mut job = Job::new(Kind::RcMlx5, 2);
         for part in 0..4 {
             let (exposure, _) = job.expose(0, 1, memory.region().part(part * (6 << 20), 6 << 20)).unwrap();
-            job.ranks[0].rdma().withdraw(PeerId(1), exposure);
+            job.ranks[0].rdma().remote_memory().unwrap().withdraw(PeerId(1), exposure);
         }
         assert!(job.expose(0, 1, memory.region()).is_none());
         let (_, key) = job.expose(0, 1, memory.region().part(0, 6 << 20)).unwrap();

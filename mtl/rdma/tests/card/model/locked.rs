@@ -2,8 +2,9 @@
 
 use crate::job::{Job, kinds_with_reads};
 use crate::launch::{IB, card_counter};
+use crate::memory::trust_hooks;
 use crate::memory::{Mapping, holds_in_child};
-use rustmx_rdma::{Kind, expect_peers, trust_memory_hooks};
+use rustmx_rdma::{Kind, expect_peers};
 use rustmx_transport::{Exposure, PeerId, ReadFailed, SendError, Transport};
 
 const LEN: usize = 256 << 10;
@@ -25,12 +26,12 @@ fn use_up_the_limit(job: &mut Job, memory: &Mapping) -> Vec<Exposure> {
 card_tests! {
     #[on("--device ib --device ib --memlock 32m")]
     fn idle_registrations_make_way_for_the_queues_of_any_port() {
-        trust_memory_hooks();
+        trust_hooks();
         let memory = Mapping::new(32 << 20, 1);
         for kind in [Kind::RcMlx5, Kind::RcVerbs] {
             let mut job = Job::of(&[(kind, 0), (kind, 0), (kind, 1), (kind, 1)]);
             for exposure in use_up_the_limit(&mut job, &memory) {
-                job.ranks[0].rdma().withdraw(PeerId(1), exposure);
+                job.ranks[0].rdma().remote_memory().unwrap().withdraw(PeerId(1), exposure);
             }
             job.send(2, 3, 100);
             job.exchange(3, |_| 100);
@@ -57,13 +58,13 @@ card_tests! {
             assert_eq!(job.try_send(0, 1, 100), Err(SendError::Full));
             job.ranks[0].counter("retransmissions") > 1
         });
-        job.ranks[0].rdma().withdraw(PeerId(1), exposures.swap_remove(0));
+        job.ranks[0].rdma().remote_memory().unwrap().withdraw(PeerId(1), exposures.swap_remove(0));
         job.exchange(3, |_| 100);
     }
 
     #[on(IB)]
     fn a_child_has_every_page_of_a_transfer_under_way() {
-        trust_memory_hooks();
+        trust_hooks();
         for kind in kinds_with_reads() {
             let (source, target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
             let expected = source.to_vec();
@@ -81,12 +82,12 @@ card_tests! {
 
     #[on(IB)]
     fn a_ring_in_pages_that_are_still_registered_is_kept_from_children() {
-        trust_memory_hooks();
+        trust_hooks();
         let memory = Mapping::new(LEN, 1);
         let mut job = Job::new(Kind::RcVerbs, 2);
         let registered = card_counter("registered_bytes");
         let (exposure, _) = job.expose(0, 1, memory.region()).unwrap();
-        job.ranks[0].rdma().withdraw(PeerId(1), exposure);
+        job.ranks[0].rdma().remote_memory().unwrap().withdraw(PeerId(1), exposure);
         assert_eq!(card_counter("registered_bytes"), registered + LEN as u64);
         memory.lend_to_a_provider();
         assert!(holds_in_child(|| !memory.is_mapped()));

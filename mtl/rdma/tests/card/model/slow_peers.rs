@@ -3,7 +3,8 @@
 use crate::job::{Job, kinds, kinds_with_reads};
 use crate::launch::{IB, card_counter, control};
 use crate::memory::Mapping;
-use rustmx_rdma::{Kind, Service, trust_memory_hooks};
+use crate::memory::trust_hooks;
+use rustmx_rdma::{Kind, Service};
 use rustmx_transport::{PeerId, Transport};
 
 /// Rank 0 is under test, and these four fill the receive queues of its slow peers.
@@ -101,7 +102,7 @@ card_tests! {
 
     #[on("--device ib --lag-rate 0")]
     fn reads_that_wait_for_a_slow_peer_do_not_delay_those_of_another() {
-        trust_memory_hooks();
+        trust_hooks();
         let (source, target) = (Mapping::new(4096, 1), Mapping::new(4096, 2));
         for kind in [Kind::RcMlx5, Kind::DcMlx5] {
             let mut job = congested(kind, 1, 8);
