@@ -1,6 +1,7 @@
 //! Runs every case under `mpirun`, and the tests that need a job set up in a special way.
 
 mod hosts;
+mod rails;
 mod selection;
 mod surroundings;
 mod ways_in;
@@ -77,7 +78,9 @@ fn main() -> ExitCode {
         }
     }
     trials.push(Trial::test("threads::other_cases_pass_under_thread_multiple", || Ok(under_thread_multiple()?)));
-    for test in [hosts::TESTS, selection::TESTS, ways_in::TESTS, surroundings::TESTS].into_iter().flatten() {
+    for test in
+        [hosts::TESTS, rails::TESTS, selection::TESTS, ways_in::TESTS, surroundings::TESTS].into_iter().flatten()
+    {
         let trial = Trial::test(test.name.trim_start_matches(concat!(module_path!(), "::")), || Ok((test.run)()?));
         trials.push(trial.with_ignored_flag(!(test.applies)()));
     }
