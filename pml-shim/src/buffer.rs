@@ -4,12 +4,11 @@ use std::rc::Rc;
 use std::slice;
 
 use rustmx_datatype::Plan;
-use rustmx_engine::{Buffer, copy_with};
-use rustmx_transport::Stores;
+use rustmx_engine::Buffer;
+use rustmx_memory::{Stores, copy_with};
 
-use crate::host::{Layout, Request, Status};
+use crate::host::{Layout, Request, Status, host};
 use crate::plans::Plans;
-use crate::state::host;
 
 pub struct MpiBuffer {
     /// The first byte, or the origin of the layout's offsets.

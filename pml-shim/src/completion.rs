@@ -7,11 +7,8 @@ use rustmx_engine::{Buffer, Completion, Outcome, Pattern};
 
 use crate::buffer::MpiBuffer;
 use crate::courier;
-use crate::host::{Ending, Request, Status};
+use crate::host::{Ending, Finished, Status};
 use crate::state::{Shim, with};
-
-#[derive(Clone, Copy)]
-pub struct Finished(*mut Request, Ending, Status);
 
 /// Like `with`, and then ends what has finished.
 ///

@@ -1,11 +1,11 @@
 //! What the C half does for us.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
 
 use rustmx_engine::Group;
-use rustmx_transport::{Directory, PeerName, Unreachable};
-
-use crate::state::host;
+use rustmx_fabric::Directory;
+use rustmx_transport::{PeerName, Unreachable};
 
 /// Our part of an MPI request.
 #[repr(C)]
@@ -36,6 +36,9 @@ pub enum Ending {
     Cancelled,
     Failed,
 }
+
+#[derive(Clone, Copy)]
+pub struct Finished(pub *mut Request, pub Ending, pub Status);
 
 #[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,6 +86,14 @@ pub struct Host {
     pub describe: unsafe extern "C" fn(name: u64, out: *mut c_char, room: usize),
     /// The name of a rank in a communicator's local or remote group.
     pub member: unsafe extern "C" fn(communicator: *mut c_void, local: bool, rank: u32) -> u64,
+}
+
+/// Set before any operation can begin.
+pub static HOST: OnceLock<&Host> = OnceLock::new();
+
+#[inline]
+pub fn host() -> &'static Host {
+    HOST.get().expect("Open MPI has started us")
 }
 
 #[repr(C)]

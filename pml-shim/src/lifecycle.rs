@@ -5,12 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use rustmx::internal::{self, Place, Router, SETTINGS};
-use rustmx::{Error, Settings};
 use rustmx_engine::Engine;
-use rustmx_transport::{Directory, PeerName, Transport};
+use rustmx_fabric::{Directory, Place, Transports};
+use rustmx_memory::Hooks;
+use rustmx_settings::{Error, SETTINGS, Settings};
+use rustmx_transport::{PeerName, Transport};
 
-use crate::host::Host;
+use crate::host::{HOST, Host};
 use crate::plans::Plans;
 use crate::state::{self, Shim};
 use crate::{counters, courier, log};
@@ -50,8 +51,8 @@ pub struct Trouble {
 }
 
 impl Trouble {
-    fn note<T>(&mut self, result: Result<T, Error>) -> Option<T> {
-        self.write(&result.as_ref().err().map(Error::to_string).unwrap_or_default());
+    fn note<T>(&mut self, result: Result<T, impl ToString>) -> Option<T> {
+        self.write(&result.as_ref().err().map(ToString::to_string).unwrap_or_default());
         result.ok()
     }
 
@@ -95,7 +96,7 @@ unsafe fn settings(texts: *const *const c_char, wanted: impl Fn(&str) -> bool) -
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_priority(texts: *const *const c_char, trouble: &mut Trouble) -> u16 {
     // SAFETY: the caller's promise.
-    trouble.note(unsafe { settings(texts, |name| name == "priority") }).as_ref().map_or(0, internal::priority)
+    trouble.note(unsafe { settings(texts, |name| name == "priority") }).as_ref().map_or(0, |settings| settings.priority)
 }
 
 /// # Safety
@@ -120,7 +121,7 @@ pub unsafe extern "C" fn rustmx_resembles_priority(name: *const c_char, trouble:
     // SAFETY: the caller's string.
     let Some(error) = (unsafe { misspelling(name) }) else { return false };
     trouble.write(&error.to_string());
-    matches!(error, Error::UnknownSetting { name, nearest: "priority", .. } if name.to_lowercase().starts_with("pr"))
+    matches!(error, Error::Unknown { name, nearest: "priority" } if name.to_lowercase().starts_with("pr"))
 }
 
 #[unsafe(no_mangle)]
@@ -139,12 +140,12 @@ pub unsafe extern "C" fn rustmx_release_warnings(said: *const c_char) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_has_network(texts: *const *const c_char) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { settings(texts, |_| true) }.map_or(true, |settings| internal::has_network(&settings))
+    unsafe { settings(texts, |_| true) }.map_or(true, |settings| rustmx_fabric::has_network(&settings.fabric))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rustmx_memory_released(address: usize, len: usize) {
-    internal::memory_released(address, len);
+    rustmx_memory::memory_released(address, len);
 }
 
 /// Starts the engine and hands its address to `publish`, or else says why not.
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn rustmx_start(
     let (settings, node) = unsafe { (settings(job.settings, |_| true), CStr::from_ptr(job.node)) };
     // SAFETY: likewise.
     let folder = (!job.folder.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(job.folder) }.to_bytes()));
-    let verbose = settings.as_ref().is_ok_and(internal::verbose);
+    let verbose = settings.as_ref().is_ok_and(|settings| settings.verbose);
     log::start(Directory::describe(&mut host, PeerName(job.name)), verbose, folder.map(Into::into));
 
     let Some(settings) = trouble.note(settings) else { return false };
@@ -172,19 +173,20 @@ pub unsafe extern "C" fn rustmx_start(
         spans_nodes: job.spans_nodes,
         crowded: job.crowded,
         // SAFETY: that is what `shim_watch_memory` does.
-        memory_hooks: Some(unsafe { internal::Hooks::new(job.watch_memory) }),
+        memory_hooks: Some(unsafe { Hooks::new(job.watch_memory) }),
         readers_admitted: Some(job.readers_admitted),
     };
-    let Some(router) = trouble.note(Router::open(&settings, &place)) else { return false };
-    let address = router.address();
+    let Some(transports) = trouble.note(Transports::open(&settings.fabric, &place)) else { return false };
+    let address = transports.address();
     // SAFETY: it copies the bytes.
     if !unsafe { publish(address.as_ptr(), address.len()) } {
-        trouble.note::<()>(Err(Error::Unavailable("the launcher's PMIx server refused our address".into())));
+        trouble.write("the launcher's PMIx server refused our address");
         return false;
     }
-    let engine = Engine::new(router, Box::new(host), internal::engine_options(&settings));
+    HOST.get_or_init(|| host);
+    let engine = Engine::new(transports, Box::new(host), settings.engine);
     // SAFETY: Open MPI makes no other call while it starts us.
-    unsafe { state::start(Shim { engine, plans: Plans::default(), deferred: Default::default() }, host, job.threaded) };
+    unsafe { state::start(Shim { engine, plans: Plans::default(), deferred: Default::default() }, job.threaded) };
     true
 }
 
@@ -193,7 +195,7 @@ pub unsafe extern "C" fn rustmx_start(
 pub unsafe extern "C" fn rustmx_takes_shortcut(texts: *const *const c_char, obstacle: *const c_char) -> bool {
     // SAFETY: the caller's strings.
     let (allowed, obstacle) = unsafe {
-        let allowed = settings(texts, |name| name == "shortcut").as_ref().is_ok_and(internal::shortcut);
+        let allowed = settings(texts, |name| name == "shortcut").as_ref().is_ok_and(|settings| settings.shortcut);
         (allowed, (!obstacle.is_null()).then(|| CStr::from_ptr(obstacle).to_string_lossy()))
     };
     let obstacle = if allowed { obstacle } else { Some("mtl_rustmx_shortcut is off".into()) };

@@ -12,8 +12,8 @@ use rustmx_transport::{PeerId, PeerName};
 use crate::buffer::{MpiBuffer, plan_for};
 use crate::completion::{progress, run};
 use crate::courier;
-use crate::host::{Communicator, Layout, Request, Status};
-use crate::state::{host, with};
+use crate::host::{Communicator, Layout, Request, Status, host};
+use crate::state::with;
 
 /// A message's envelope, or a receive's pattern with -1 for any source or tag.
 #[repr(C)]

@@ -2,20 +2,19 @@
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustmx::internal::Router;
 use rustmx_engine::Engine;
+use rustmx_fabric::Transports;
 use spin::mutex::SpinMutex;
 use spin::relax::Yield;
 
 use crate::buffer::MpiBuffer;
-use crate::completion::Finished;
-use crate::host::Host;
+use crate::host::Finished;
 use crate::plans::Plans;
 
 pub struct Shim {
-    pub engine: Engine<Router, MpiBuffer>,
+    pub engine: Engine<Transports, MpiBuffer>,
     pub plans: Plans,
     /// Completions that only progress may announce.
     pub deferred: VecDeque<Finished>,
@@ -41,12 +40,10 @@ static SHIM: Global = Global(UnsafeCell::new(None));
 static LOCK: SpinMutex<Sharing, Yield> = SpinMutex::new(Sharing { threads: false, courier: false, called: false });
 /// Whether calls take `LOCK`. Without threads, only the program's own calls change it.
 static SHARED: AtomicBool = AtomicBool::new(false);
-static HOST: AtomicPtr<Host> = AtomicPtr::new(std::ptr::null_mut());
 
 /// # Safety
 /// No call is using the shim.
-pub unsafe fn start(shim: Shim, host: &'static Host, threads: bool) {
-    HOST.store(std::ptr::from_ref(host).cast_mut(), Relaxed);
+pub unsafe fn start(shim: Shim, threads: bool) {
     let mut sharing = LOCK.lock();
     *sharing = Sharing { threads, ..Sharing::default() };
     SHARED.store(threads, Relaxed);
@@ -80,12 +77,6 @@ pub unsafe fn share_with_courier() {
     let mut sharing = LOCK.lock();
     (sharing.courier, sharing.called) = (true, true);
     SHARED.store(true, Relaxed);
-}
-
-#[inline]
-pub fn host() -> &'static Host {
-    // SAFETY: `start` stored a static reference before any operation could begin.
-    unsafe { &*HOST.load(Relaxed) }
 }
 
 /// Lends the shim to `work`.

@@ -5,7 +5,6 @@ mod batch;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustmx::internal;
 
 pub use batch::{Batch, Way};
 
@@ -62,7 +61,7 @@ pub fn run(options: &Options, choices: &Choices) -> Result<()> {
     print(format_args!("\nSending {messages} messages of up to {} each way", size(options.max_size as u64)))?;
     let mut check =
         Check { options, choices, nodes, batches, pair: Some(pair), tried: Vec::new(), failures: 0, warnings };
-    internal::transport_names().into_iter().try_for_each(|transport| check.transport(transport))?;
+    rustmx_fabric::transport_names().into_iter().try_for_each(|transport| check.transport(transport))?;
     check.conclude()
 }
 
@@ -167,9 +166,9 @@ impl<'a> Check<'a> {
 
     /// A check that left out what the user came to check must not pass.
     fn conclude(mut self) -> Result<()> {
-        let settings = self.choices.settings()?;
+        let options = self.choices.parse()?.fabric;
         let passed = self.tried.len() - self.failures;
-        for &transport in internal::listed_transports(&settings).unwrap_or_default() {
+        for &transport in options.transports.iter().flatten() {
             if !self.tried.contains(&transport) && self.applies(transport) {
                 self.fail(format_args!("{transport}: {PREFIX}transports names it, but it is unavailable"))?;
             }
@@ -177,7 +176,7 @@ impl<'a> Check<'a> {
         if self.failures == 0 && !self.tried.iter().any(|transport| is_rdma(transport)) {
             if self.spans_nodes() {
                 self.fail(format_args!("no transport joins the two nodes"))?;
-            } else if internal::asks_for_rdma(&settings) {
+            } else if options.asks_for_rdma() {
                 self.fail(format_args!("the settings ask for RDMA, but it is unavailable"))?;
             }
         }

@@ -1,7 +1,7 @@
 //! `rustmx info`.
 
 use anyhow::Result;
-use rustmx::internal::SETTINGS;
+use rustmx_settings::SETTINGS;
 use serde::Serialize;
 use tabwriter::Alignment;
 
@@ -36,7 +36,7 @@ struct Setting<'a> {
 
 pub fn run(options: &Options, choices: &Choices) -> Result<()> {
     crate::log::start(|_, text| output::say(text));
-    crate::log::follow(&choices.settings()?);
+    crate::log::follow(&choices.parse()?);
     let (build, mut node) = (Build::this(), Node::survey(choices)?);
     node.open_each(choices);
     node.warnings.extend(build.warnings());

@@ -17,8 +17,8 @@ pub fn start(listener: fn(Level, &str)) {
     tracing_subscriber::registry().with(filter).with(lines.with_writer(Line(Level::INFO, listener))).init();
 }
 
-pub fn follow(settings: &rustmx::Settings) {
-    VERBOSE.store(rustmx::internal::verbose(settings), Relaxed);
+pub fn follow(settings: &rustmx_settings::Settings) {
+    VERBOSE.store(settings.verbose, Relaxed);
 }
 
 /// The formatter writes each event whole.

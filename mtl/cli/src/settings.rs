@@ -47,6 +47,13 @@ impl Choices {
         self.with("transports", transport).with("devices", port.unwrap_or_default())
     }
 
+    pub fn parse(&self) -> Result<rustmx_settings::Settings> {
+        let mut settings = rustmx_settings::Settings::default();
+        self.0.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        Ok(settings)
+    }
+
+    /// For an endpoint.
     pub fn settings(&self) -> Result<Settings, Error> {
         let mut settings = Settings::default();
         self.0.iter().try_for_each(|(name, value)| settings.set(name, value))?;

@@ -5,7 +5,7 @@ mod limits;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use rustmx::internal::{self, Place, Router};
+use rustmx_fabric::{Place, Transports};
 use rustmx_rdma::Kind;
 use rustmx_transport::{Lane, PeerId, PeerName, Transport as _};
 use serde::{Deserialize, Serialize};
@@ -56,10 +56,10 @@ fn kind(transport: &str) -> Option<Kind> {
 impl Node {
     /// Finds what should work, without opening any transport.
     pub fn survey(choices: &Choices) -> Result<Self> {
-        let settings = choices.settings()?;
-        let ports = internal::all_ports(&settings)?;
+        let options = choices.parse()?.fabric;
+        let ports = rustmx_fabric::all_ports(&options)?;
         let mut transports = Vec::new();
-        for name in internal::transport_names() {
+        for name in rustmx_fabric::transport_names() {
             let mut add = |port: Option<&str>, problem: Option<String>| {
                 transports.push(Transport {
                     name: name.into(),
@@ -69,7 +69,7 @@ impl Node {
                 });
             };
             match (kind(name), &ports) {
-                _ if internal::listed_transports(&settings).is_some_and(|listed| !listed.contains(&name)) => {
+                _ if !options.allows(name) => {
                     add(None, Some("mtl_rustmx_transports leaves it out".into()));
                 }
                 (None, _) => add(None, None),
@@ -88,14 +88,14 @@ impl Node {
         let uname = rustix::system::uname();
         let kernel = [uname.sysname(), uname.release(), uname.machine()].map(|word| word.to_string_lossy()).join(" ");
         let warnings = limits::warnings(!ports.is_empty());
-        Ok(Self { node: internal::node(), kernel, libraries: libraries(), ports, transports, warnings })
+        Ok(Self { node: rustmx_fabric::node_name(), kernel, libraries: libraries(), ports, transports, warnings })
     }
 
     /// Opens each transport that should work, to learn its limits or its problem.
     pub fn open_each(&mut self, choices: &Choices) {
         for transport in self.transports.iter_mut().filter(|transport| transport.problem.is_none()) {
-            match route(&choices.only(&transport.name, transport.port.as_deref()), &self.node) {
-                Ok(route) => transport.eager_bytes = Some(route.eager_limit),
+            match lane(&choices.only(&transport.name, transport.port.as_deref()), &self.node) {
+                Ok(lane) => transport.eager_bytes = Some(lane.eager_limit),
                 Err(error) => transport.problem = Some(error.to_string()),
             }
         }
@@ -137,10 +137,10 @@ impl Port {
 }
 
 /// A transport tells its thresholds only for a peer, so we are our own.
-fn route(choices: &Choices, node: &str) -> Result<Lane> {
+fn lane(choices: &Choices, node: &str) -> Result<Lane> {
     let place = Place { spans_nodes: true, ..Place::new(PeerName(0), node, 2) };
-    let mut router = Router::open(&choices.settings()?, &place)?;
-    Ok(router.connect(PeerId(0), place.name, &router.address())?)
+    let mut transports = Transports::open(&choices.parse()?.fabric, &place)?;
+    Ok(transports.connect(PeerId(0), place.name, &transports.address())?)
 }
 
 /// The files that the loader chose, whose names carry their versions.

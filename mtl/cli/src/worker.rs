@@ -68,7 +68,7 @@ fn obey(order: &str, end: &mut Option<End>) -> Result<Reply> {
         Order::Survey(choices) => Reply::Node(Node::survey(&choices)?.into()),
         Order::Open { choices, rank } => {
             let settings = choices.settings()?;
-            crate::log::follow(&settings);
+            crate::log::follow(&choices.parse()?);
             let end = end.insert(End { endpoint: Endpoint::open(&settings, rank, 2)?, rank, peer: rank });
             Reply::Address(end.endpoint.address().into())
         }

@@ -1,54 +1,18 @@
-//! Acts on what the transport finds.
+//! Acts on each frame that arrives.
 
-use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink};
+use rustmx_fabric::{Health, Peers, Violation};
+use rustmx_transport::{PeerId, Polling};
 
-use crate::buffer::unpack_clipped;
-use crate::peers::{Arriving, Health};
-use crate::slab::Handle;
+use crate::buffer::{Buffer, unpack_clipped};
+use crate::flow::Arriving;
+use crate::matching::Envelope;
+use crate::operation::Outcome;
+use crate::state::State;
 use crate::wire::{self, Announcement, Control, Frame};
-use crate::{Buffer, Envelope, Outcome, State};
-
-/// What a peer sent that no sound peer would.
-pub type Violation = &'static str;
-
-impl<B: Buffer> Sink for State<B> {
-    #[inline]
-    fn identify(&mut self, name: PeerName) -> PeerId {
-        self.peers.identify(name)
-    }
-
-    #[inline(always)]
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
-        match wire::parse_short(frame) {
-            Some((envelope, payload)) if self.peers.failures.is_empty() => self.on_short(from, envelope, payload),
-            _ => self.on_other(from, frame),
-        }
-    }
-
-    fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
-        self.on_read(Handle::from_bits(token.0).expect("a token of ours"), result);
-    }
-
-    fn peer_failed(&mut self, peer: PeerId, cause: String) {
-        self.fail(peer, Health::Leaving, format_args!("has failed: {cause}"));
-    }
-
-    fn lane_settled(&mut self, peer: PeerId, route: Lane) {
-        self.peers.set_route(peer, route);
-        self.peers[peer].stats_row = self.stats.row(route.transport);
-        self.peers[peer].allowance = 0;
-    }
-
-    fn peer_silent(&mut self, peer: PeerId, cause: String) {
-        if self.peers[peer].health == Health::Sound && !self.peers.has_left(peer) {
-            tracing::warn!("{} is silent: {cause}", self.peers.describe(peer));
-        }
-    }
-}
 
 impl<B: Buffer> State<B> {
     #[inline(always)]
-    fn on_short(&mut self, from: PeerId, envelope: Envelope, payload: &[u8]) -> Polling {
+    pub(crate) fn on_short(&mut self, from: PeerId, envelope: Envelope, payload: &[u8]) -> Polling {
         let Some(slot) = self.matcher.take_receive(envelope) else {
             self.keep_short(from, envelope.context, envelope.source, envelope.tag, payload);
             return Polling::Continue;
@@ -64,57 +28,43 @@ impl<B: Buffer> State<B> {
         self.keep_message(from, Announcement { envelope, len: payload.len(), send: None }, false, payload);
     }
 
-    #[inline]
-    fn polling(&self) -> Polling {
-        if self.receives.is_empty() && !self.completions.is_empty() { Polling::Stop } else { Polling::Continue }
-    }
-
     #[inline(never)]
-    pub(crate) fn on_other(&mut self, from: PeerId, frame: &[u8]) -> Polling {
-        if self.peers[from].health != Health::Garbled
-            && let Err(violation) = self.dispatch(from, frame)
-        {
-            self.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
-        }
-        self.polling()
-    }
-
-    fn dispatch(&mut self, from: PeerId, frame: &[u8]) -> Result<(), Violation> {
+    pub(crate) fn on_other(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation> {
         match wire::parse(frame).ok_or("a malformed frame")? {
-            Frame::Short(envelope, payload) => drop(self.on_short(from, envelope, payload)),
-            Frame::Begin(announcement, payload) => self.on_announcement(from, announcement, false, payload)?,
-            Frame::Offer(announcement, key) => self.on_announcement(from, announcement, true, key)?,
+            Frame::Begin(announcement, payload) => self.on_announcement(peers, from, announcement, false, payload)?,
+            Frame::Offer(announcement, key) => self.on_announcement(peers, from, announcement, true, key)?,
             // What these frames name went with the peer.
-            _ if self.peers[from].health >= Health::Failed => {}
+            _ if peers.health(from) >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
             Frame::Data { receive, offset, bytes } => self.on_data(from, receive, offset, bytes)?,
-            Frame::Control(control) => self.on_control(from, control)?,
+            Frame::Control(control) => self.on_control(peers, from, control)?,
         }
-        Ok(())
+        let answered = !(self.completions.is_empty() && self.deferred.is_empty());
+        Ok(if self.receives.is_empty() && answered { Polling::Stop } else { Polling::Continue })
     }
 
-    pub(crate) fn on_control(&mut self, from: PeerId, control: Control) -> Result<(), Violation> {
+    pub(crate) fn on_control(&mut self, peers: &mut Peers, from: PeerId, control: Control) -> Result<(), Violation> {
         match control {
-            Control::Pull { send, receive, start, end } => self.on_pull(from, send, receive, start..end)?,
+            Control::Pull { send, receive, start, end } => self.on_pull(peers, from, send, receive, start..end)?,
             Control::Done(send) => self.on_verdict(from, send, Outcome::Sent)?,
             Control::Cancelled(send) => self.on_verdict(from, send, Outcome::Cancelled)?,
             Control::Cancel(send) => self.on_cancel(from, send),
             Control::Hold => self.set_holding(from, true),
             Control::Resume => self.set_holding(from, false),
-            Control::Goodbye => self.on_goodbye(from),
-            Control::Broken { context, culprit } => self.on_broken(from, context, culprit),
+            Control::Broken { context, culprit } => self.on_broken(peers, from, context, culprit),
         }
         Ok(())
     }
 
     fn on_announcement(
         &mut self,
+        peers: &Peers,
         from: PeerId,
         message: Announcement,
         offered: bool,
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        let interrupted = match self.peers[from].arriving.take() {
+        let interrupted = match self.flows.of(from).arriving.take() {
             Some(Arriving::Receive(_)) => true,
             // A cancelled message's last pieces never come.
             Some(Arriving::Message(message)) => self.messages.get_mut(message).is_some(),
@@ -124,7 +74,11 @@ impl<B: Buffer> State<B> {
             return Err("a message inside another");
         }
         match self.matcher.take_receive(message.envelope) {
-            Some(slot) => self.start_transfer(slot, from, message, offered, bytes),
+            Some(slot) if !offered && bytes.len() == message.len => {
+                message.send.into_iter().for_each(|send| self.tell(from, Control::Done(send)));
+                self.finish_whole(slot, message.envelope.source, message.envelope.tag, bytes);
+            }
+            Some(slot) => self.start_transfer(peers, slot, from, message, offered, bytes),
             None => self.keep_message(from, message, offered, bytes),
         }
         Ok(())
@@ -132,7 +86,7 @@ impl<B: Buffer> State<B> {
 
     fn on_more(&mut self, from: PeerId, bytes: &[u8]) -> Result<(), Violation> {
         const TOO_LONG: Violation = "more bytes than it announced";
-        match self.peers[from].arriving.ok_or(TOO_LONG)? {
+        match self.flows.of(from).arriving.ok_or(TOO_LONG)? {
             Arriving::Receive(receive) => {
                 let (buffer, transfer) = self.transfer(receive).expect("an arriving receive");
                 if bytes.len() > transfer.back - transfer.front {
@@ -141,7 +95,7 @@ impl<B: Buffer> State<B> {
                 unpack_clipped(buffer, transfer.front, bytes);
                 transfer.front += bytes.len();
                 if transfer.front == transfer.back {
-                    self.peers[from].arriving = None;
+                    self.flows.of(from).arriving = None;
                     self.finish_transfer(receive);
                 }
             }
@@ -152,7 +106,7 @@ impl<B: Buffer> State<B> {
                 }
                 message.bytes.extend_from_slice(bytes);
                 if message.bytes.len() == message.announcement.len {
-                    self.peers[from].arriving = None;
+                    self.flows.of(from).arriving = None;
                 }
             }
         }

@@ -3,16 +3,15 @@
 //! The receiver never refuses a frame. Over budget, it tells senders to offer their messages instead of sending them,
 //! so envelopes still flow and the message sent last can be received first.
 
-use std::collections::BTreeSet;
-
+use rustmx_memory::{copy_short, release_free_pages};
 use rustmx_transport::PeerId;
 use smallvec::SmallVec;
 
-use crate::buffer::copy_short;
-use crate::peers::Arriving;
-use crate::receive::{KEPT_INLINE, Message};
+use crate::buffer::Buffer;
+use crate::flow::Arriving;
+use crate::records::{KEPT_INLINE, Message};
+use crate::state::{Budget, State};
 use crate::wire::{Announcement, Control};
-use crate::{Buffer, State, heap};
 
 /// A payload this short costs the receiver less than its envelope does, so holding it back would save nothing.
 pub const ALWAYS_EAGER: usize = 64;
@@ -23,21 +22,7 @@ const FLOOD: usize = 64 << 20;
 /// A flood is over with this little left, since a program may leave some messages unreceived for long.
 const EBB: usize = 1 << 20;
 
-pub struct Budget {
-    limit: usize,
-    used: usize,
-    /// The most used since the last flood ended.
-    crest: usize,
-    earlier_peak: usize,
-    /// The peers that we have told to hold their payloads.
-    held: BTreeSet<PeerId>,
-}
-
 impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, used: 0, crest: 0, earlier_peak: 0, held: BTreeSet::new() }
-    }
-
     pub fn peak(&self) -> usize {
         self.crest.max(self.earlier_peak)
     }
@@ -45,7 +30,7 @@ impl Budget {
     #[cold]
     fn end_flood(&mut self) {
         (self.earlier_peak, self.crest) = (self.peak(), self.used);
-        heap::release_free_pages();
+        release_free_pages();
     }
 }
 
@@ -69,23 +54,25 @@ impl<B: Buffer> State<B> {
             kept.bytes.extend_from_slice(bytes);
         }
         if !whole {
-            self.peers[peer].arriving = Some(Arriving::Message(message));
+            self.flows.of(peer).arriving = Some(Arriving::Message(message));
         }
         self.budget.used += cost(&announcement, offered);
         self.budget.crest = self.budget.crest.max(self.budget.used);
 
-        self.cancellable.add(peer, announcement.send, message.slot());
+        if let (Some(send), Some(index)) = (announcement.send, &mut self.cancellable) {
+            index.insert((peer, send), message.slot());
+        }
         if !self.matcher.add_message(announcement.envelope, message.slot()) {
             return self.orphan(message.slot());
         }
-        if self.budget.used > self.budget.limit {
+        if self.budget.used > self.options.unexpected_limit {
             self.hold(peer);
         }
     }
 
     /// Forgets a message that has left the matcher.
     pub(crate) fn drop_message(&mut self, slot: u32) {
-        self.cancellable.remove(self.messages.at(slot).1);
+        self.end_cancellability(slot);
         self.drop_message_if(slot, |_| true);
     }
 
@@ -113,34 +100,42 @@ impl<B: Buffer> State<B> {
             self.budget.end_flood();
         }
         // Resuming at half the limit keeps a steady flood from switching at every message.
-        if !self.budget.held.is_empty() && self.budget.used <= self.budget.limit / 2 {
+        if !self.budget.held.is_empty() && self.budget.used <= self.options.unexpected_limit / 2 {
             self.resume_all();
         }
         true
     }
 
+    /// Drops a message of a closed context.
+    #[cold]
+    pub(crate) fn orphan(&mut self, slot: u32) {
+        let Message { peer, announcement, .. } = *self.messages.at(slot).1;
+        self.orphans.extend(announcement.send.map(|send| (peer, send)));
+        self.drop_message(slot);
+    }
+
     #[cold]
     fn hold(&mut self, sender: PeerId) {
         if self.budget.held.insert(sender) {
-            self.peers.tell(sender, Control::Hold);
+            self.tell(sender, Control::Hold);
         }
     }
 
     #[cold]
     fn resume_all(&mut self) {
         for sender in std::mem::take(&mut self.budget.held) {
-            self.peers.tell(sender, Control::Resume);
+            self.tell(sender, Control::Resume);
         }
     }
 
     /// Whether a payload must wait with us for its receive, because its receiver is over budget.
-    pub(crate) fn must_hold(&self, receiver: PeerId, len: usize) -> bool {
-        len > ALWAYS_EAGER && self.peers[receiver].holds_us
+    pub(crate) fn must_hold(&mut self, receiver: PeerId, len: usize) -> bool {
+        len > ALWAYS_EAGER && self.flows.of(receiver).holds_us
     }
 
     pub(crate) fn set_holding(&mut self, receiver: PeerId, holding: bool) {
-        let peer = &mut self.peers[receiver];
-        peer.holds_us = holding;
-        peer.allowance = 0; // The next send works out the short path's limit again.
+        let flow = self.flows.of(receiver);
+        flow.holds_us = holding;
+        flow.allowance = 0; // The next send works out the short path's limit again.
     }
 }

@@ -1,8 +1,8 @@
 //! The memory that an operation sends from or receives into.
 
-use rustmx_transport::Stores;
+use rustmx_memory::{Stores, copy_short, copy_with};
 
-use crate::{Status, far_copy};
+use crate::operation::Status;
 
 /// A message's bytes in packed order, however they lie in memory.
 ///
@@ -27,7 +27,7 @@ pub unsafe trait Buffer {
 
     fn unpack(&mut self, position: usize, bytes: &[u8]);
 
-    /// Whether `pack` may run in [`Engine::progress_unattended`](crate::Engine::progress_unattended).
+    /// Whether `pack` may run in `Engine::progress_unattended`.
     fn packs_unattended(&self) -> bool {
         true
     }
@@ -100,38 +100,5 @@ pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
             unpack_clipped(to, position, &bounce[..len]);
             position += len;
         }
-    }
-}
-
-/// `to.copy_from_slice(from)`, by the kind of store that suits the transport.
-#[inline]
-pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
-    match stores {
-        Stores::Cached => to.copy_from_slice(from),
-        Stores::Streaming => far_copy::for_a_far_core(from, to),
-    }
-}
-
-/// `to.copy_from_slice(from)`, without the call to `memcpy` that costs more than a short payload's copy.
-#[inline(always)]
-pub fn copy_short(from: &[u8], to: &mut [u8]) {
-    #[inline(always)]
-    fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
-        let tail = from.len() - N;
-        let ends: [[u8; N]; 2] = [from[..N].try_into().expect("N bytes"), from[tail..].try_into().expect("N bytes")];
-        to[..N].copy_from_slice(&ends[0]);
-        to[tail..].copy_from_slice(&ends[1]);
-    }
-
-    let to = &mut to[..from.len()];
-    match from.len() {
-        8..=16 => both_ends::<8>(from, to),
-        4..8 => both_ends::<4>(from, to),
-        17..=32 => both_ends::<16>(from, to),
-        0 => {}
-        1 => to[0] = from[0],
-        2 | 3 => both_ends::<2>(from, to),
-        33..=64 => both_ends::<32>(from, to),
-        _ => to.copy_from_slice(from),
     }
 }

@@ -1,37 +1,16 @@
 //! Withdraws operations that have not matched. The receiver's queue decides each race, so it has one winner.
 
 use hashbrown::HashMap;
+use rustmx_fabric::Peers;
 use rustmx_transport::{PeerId, Transport};
 
-use crate::peers::Health;
-use crate::receive::Message;
-use crate::send::Stage;
+use crate::buffer::Buffer;
+use crate::engine::Engine;
+use crate::operation::{Mode, Outcome, ReceiveId, SendId};
+use crate::records::Stage;
 use crate::slab::Handle;
+use crate::state::State;
 use crate::wire::Control;
-use crate::{Buffer, Engine, Mode, Outcome, ReceiveId, SendId, State};
-
-/// The slots of the waiting messages whose senders can cancel them, by sender and send. Most programs cancel no send,
-/// so it is kept only from the first `Cancel` on.
-#[derive(Default)]
-pub struct Cancellable(Option<HashMap<(PeerId, Handle), u32>>);
-
-impl Cancellable {
-    #[inline(always)]
-    pub fn add(&mut self, peer: PeerId, send: Option<Handle>, slot: u32) {
-        if let (Some(send), Some(index)) = (send, &mut self.0) {
-            index.insert((peer, send), slot);
-        }
-    }
-
-    pub fn remove(&mut self, message: &Message) {
-        if let (Some(send), Some(index)) = (message.announcement.send, &mut self.0) {
-            index.remove(&(message.peer, send));
-            if index.is_empty() {
-                self.0 = Some(HashMap::new());
-            }
-        }
-    }
-}
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Completes the receive as cancelled, unless it has matched.
@@ -45,27 +24,27 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     pub fn cancel_send(&mut self, send: SendId) {
         let Some(handle) = Handle::from_bits(send.0) else { return };
         let Some(peer) = self.state.sends.get_mut(handle).map(|send| send.peer) else { return };
-        self.state.withdraw_send(handle);
+        self.state.withdraw_send(&self.fabric.peers, handle);
         self.settle();
-        if self.state.peers.route(peer).is_some_and(|route| route.same_process) {
-            // One round for the request, and one for the answer.
-            self.progress_aside();
-            self.progress_aside();
+        if self.fabric.peers.lane(peer).is_some_and(|lane| lane.same_process) {
+            // The request and its answer are both ours to take in.
+            self.drain();
         }
     }
 }
 
 impl<B: Buffer> State<B> {
-    pub(crate) fn withdraw_send(&mut self, handle: Handle) {
+    pub(crate) fn withdraw_send(&mut self, peers: &Peers, handle: Handle) {
         let Some(send) = self.sends.get_mut(handle) else { return };
         match send.stage {
             Stage::Queued => self.finish_send(handle, Outcome::Cancelled),
             Stage::Pushing if send.mode == Mode::Standard => {}
             Stage::Streaming { .. } | Stage::Streamed => {}
-            _ if self.peers.has_left(send.peer) => self.finish_send(handle, Outcome::Cancelled),
+            _ if peers.has_left(send.peer) => self.finish_send(handle, Outcome::Cancelled),
             Stage::Pushing | Stage::Pushed | Stage::Offered { .. } => {
-                if !std::mem::replace(&mut send.cancelling, true) && self.peers[send.peer].health == Health::Sound {
-                    self.peers.tell(send.peer, Control::Cancel(handle));
+                if !std::mem::replace(&mut send.cancelling, true) {
+                    let receiver = send.peer;
+                    self.tell(receiver, Control::Cancel(handle));
                 }
             }
         }
@@ -83,8 +62,22 @@ impl<B: Buffer> State<B> {
         }
     }
 
+    /// The message in `slot` has been matched or dropped.
+    #[inline]
+    pub(crate) fn end_cancellability(&mut self, slot: u32) {
+        if let Some(index) = &mut self.cancellable
+            && let message = self.messages.at(slot).1
+            && let Some(send) = message.announcement.send
+        {
+            index.remove(&(message.peer, send));
+            if index.is_empty() {
+                *index = HashMap::new();
+            }
+        }
+    }
+
     pub(crate) fn on_cancel(&mut self, from: PeerId, send: Handle) {
-        let index = self.cancellable.0.get_or_insert_with(|| {
+        let index = self.cancellable.get_or_insert_with(|| {
             let waiting = self.messages.iter().filter(|(_, message)| !message.claimed);
             waiting.filter_map(|(at, message)| Some(((message.peer, message.announcement.send?), at.slot()))).collect()
         });
@@ -94,7 +87,7 @@ impl<B: Buffer> State<B> {
             self.drop_message(slot);
         }
         if waiting.is_some() || self.orphans.remove(&(from, send)) {
-            self.peers.tell(from, Control::Cancelled(send));
+            self.tell(from, Control::Cancelled(send));
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Who belongs to a context.
 
-use rustmx_transport::{PeerId, PeerName};
+use hashbrown::HashMap;
+use rustmx_transport::PeerName;
 
-use crate::{Pattern, State};
+use crate::matching::Pattern;
 
 /// The processes of a communicator. It is asked only while its context is open.
 pub trait Group: Send {
@@ -21,18 +22,21 @@ pub trait Group: Send {
     }
 }
 
-impl<B> State<B> {
-    /// The peer that `pattern` names, if it names one.
-    pub(crate) fn source(&mut self, pattern: Pattern) -> Option<PeerId> {
-        let group = self.groups.get(&pattern.context).filter(|_| pattern.source != Pattern::ANY_SOURCE)?;
-        Some(self.peers.identify(group.source(pattern.source)?))
+/// Those of the open contexts.
+#[derive(Default)]
+pub struct Groups(pub HashMap<u32, Box<dyn Group>>);
+
+impl Groups {
+    /// The process that `pattern` names, if it names one.
+    pub fn source(&self, pattern: Pattern) -> Option<PeerName> {
+        self.0.get(&pattern.context).filter(|_| pattern.source != Pattern::ANY_SOURCE)?.source(pattern.source)
     }
 
-    pub(crate) fn other_sources(&self, context: u32) -> Vec<PeerName> {
-        self.groups.get(&context).map(|group| group.other_sources()).unwrap_or_default()
+    pub fn other_sources(&self, context: u32) -> Vec<PeerName> {
+        self.0.get(&context).map(|group| group.other_sources()).unwrap_or_default()
     }
 
-    pub(crate) fn other_members(&self, context: u32) -> Vec<PeerName> {
-        self.groups.get(&context).map(|group| group.other_members()).unwrap_or_default()
+    pub fn other_members(&self, context: u32) -> Vec<PeerName> {
+        self.0.get(&context).map(|group| group.other_members()).unwrap_or_default()
     }
 }

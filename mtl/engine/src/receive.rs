@@ -1,72 +1,21 @@
 //! Starts receives and probes, and pairs a receive with its message.
 
-use rustmx_transport::{PeerId, RemoteKey, Transport};
-use smallvec::SmallVec;
+use rustmx_transport::Transport;
 
-use crate::buffer::unpack_clipped;
-use crate::peers::{Arriving, Health};
+use crate::buffer::{Buffer, unpack_clipped};
+use crate::engine::Engine;
+use crate::flow::Arriving;
+use crate::matching::{Envelope, Pattern};
+use crate::operation::{MessageId, Outcome, ReceiveId, Status};
+use crate::records::{Message, Receive};
 use crate::slab::Handle;
-use crate::wire::{Announcement, Control};
-use crate::{Buffer, Chore, Engine, Envelope, MessageId, Outcome, Pattern, ReceiveId, State, Status};
-
-pub struct Receive<B> {
-    pub buffer: B,
-    pub pattern: Pattern,
-    /// Present once it has matched a message that is not all here.
-    pub transfer: Option<Box<Transfer>>,
-}
-
-pub struct Transfer {
-    pub peer: PeerId,
-    pub status: Status,
-    /// The send that waits for our answer.
-    pub send: Option<Handle>,
-    /// Whether that answer is `Done`. A sender that gave no key finishes by itself once it has been pulled.
-    pub owes_done: bool,
-    /// Empty if there is none, or it has failed us.
-    pub key: RemoteKey,
-    /// Bytes that come, by any way.
-    pub wanted: usize,
-    /// Frames have brought the bytes before this.
-    pub front: usize,
-    /// Frames need bring nothing from here on: it does not fit, or remote reads cover it.
-    pub back: usize,
-    /// The length of the read in flight, which starts at `back`.
-    pub reading: usize,
-}
-
-/// An unexpected payload this short needs no allocation.
-pub const KEPT_INLINE: usize = 32;
-
-/// A message that arrived before its receive.
-pub struct Message {
-    pub peer: PeerId,
-    pub announcement: Announcement,
-    pub offered: bool,
-    /// A matched probe has taken it out of the matcher.
-    pub claimed: bool,
-    /// The payload so far, or the key of an offer.
-    pub bytes: SmallVec<[u8; KEPT_INLINE]>,
-}
-
-impl Status {
-    #[inline]
-    pub(crate) fn of(envelope: Envelope, len: usize) -> Self {
-        Self { source: envelope.source, tag: envelope.tag, len }
-    }
-}
-
-impl Message {
-    fn status(&self) -> Status {
-        Status::of(self.announcement.envelope, self.announcement.len)
-    }
-}
+use crate::state::State;
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Starts a receive. It never waits and never refuses: trouble comes as its outcome.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
-        if self.state.matcher.has_messages(pattern.context) || !self.state.peers.failures.is_empty() {
+        if self.state.matcher.has_messages(pattern.context) || self.fabric.peers.any_failure() {
             return self.receive_among_messages(pattern.context, pattern.source, pattern.tag, (buffer,));
         }
         ReceiveId(self.state.post(pattern, buffer).bits())
@@ -80,8 +29,10 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             return self.deliver(message, pattern, buffer);
         }
         let receive = self.state.post(pattern, buffer);
-        if !self.state.peers.failures.is_empty() {
-            self.state.fail_if_source_failed(receive);
+        if self.fabric.peers.any_failure()
+            && let Some(peer) = self.state.failed_source(&self.fabric.peers, pattern)
+        {
+            self.state.end_unmatched(receive, Outcome::Failed(peer));
             self.settle();
         }
         ReceiveId(receive.bits())
@@ -97,9 +48,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     pub fn claim(&mut self, pattern: Pattern) -> Option<(MessageId, Status)> {
         let slot = self.find_or_await(pattern)?;
         self.state.matcher.remove_message(pattern.context, slot);
+        self.state.end_cancellability(slot);
         let (handle, message) = self.state.messages.at(slot);
         message.claimed = true;
-        self.state.cancellable.remove(message);
         Some((MessageId(handle.bits()), message.status()))
     }
 
@@ -109,12 +60,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     fn find_or_await(&mut self, pattern: Pattern) -> Option<u32> {
         let mut message = self.state.matcher.find_message(pattern);
         if message.is_none() {
-            self.drain_until(|state| {
+            self.fabric.drain_until(&mut self.state, |state| {
                 message = state.matcher.find_message(pattern);
                 message.is_some()
             });
         }
-        self.state.watch.probed = message.is_none().then_some(pattern);
+        self.state.probed = message.is_none().then_some(pattern);
         message
     }
 
@@ -151,8 +102,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             self.state.complete(buffer, Outcome::Received(status));
         }
         // The room that this made may have let senders resume.
-        if self.state.peers.any_backlog() {
-            self.work();
+        if !self.state.deferred.is_empty() {
+            self.settle();
         }
         ReceiveId(0)
     }
@@ -163,15 +114,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let (handle, message) = state.messages.at(slot);
         let Message { peer, announcement, offered, .. } = *message;
         let bytes = std::mem::take(&mut message.bytes);
-        if state.peers[peer].arriving == Some(Arriving::Message(handle)) {
-            state.peers[peer].arriving = None;
-        }
+        state.flows.of(peer).arriving.take_if(|arriving| *arriving == Arriving::Message(handle));
         let receive = state.receives.insert(receive);
-        state.start_transfer(receive.slot(), peer, announcement, offered, &bytes);
+        state.start_transfer(&self.fabric.peers, receive.slot(), peer, announcement, offered, &bytes);
         state.drop_message(slot);
-        if !self.state.chores.is_empty() || self.state.peers.any_backlog() {
-            self.work();
-        }
+        self.settle();
         ReceiveId(receive.bits())
     }
 }
@@ -206,81 +153,5 @@ impl<B: Buffer> State<B> {
     fn queue_whole(&mut self, slot: u32, source: u32, tag: i32, len: usize) {
         let buffer = self.receives.take(slot).buffer;
         self.complete(buffer, Outcome::Received(Status { source, tag, len }));
-    }
-
-    /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.
-    pub(crate) fn start_transfer(
-        &mut self,
-        slot: u32,
-        peer: PeerId,
-        message: Announcement,
-        offered: bool,
-        bytes: &[u8],
-    ) {
-        let (handle, receive) = self.receives.at(slot);
-        let (key, payload) = if offered { (bytes, &[][..]) } else { (&[][..], bytes) };
-        unpack_clipped(&mut receive.buffer, 0, payload);
-        // An eager message's pieces all come, whether or not they fit.
-        let back = if offered { message.len.min(receive.buffer.size()) } else { message.len };
-        receive.transfer = Some(Box::new(Transfer {
-            peer,
-            status: Status::of(message.envelope, message.len),
-            send: message.send,
-            owes_done: true,
-            key: RemoteKey::from_slice(key),
-            wanted: back,
-            front: payload.len(),
-            back,
-            reading: 0,
-        }));
-        self.bytes_wanted += back;
-        if offered && self.peers.route(peer).is_some_and(|route| route.same_process) {
-            self.copy_from_self(handle);
-        } else if payload.len() == back || self.peers[peer].health >= Health::Failed {
-            self.finish_transfer(handle);
-        } else if offered {
-            self.chores.push_back(Chore::Fetch(handle));
-        } else {
-            self.peers[peer].arriving = Some(Arriving::Receive(handle));
-        }
-    }
-
-    /// Ends a matched receive with no read in flight. If bytes are missing, its peer has failed.
-    pub(crate) fn finish_transfer(&mut self, receive: Handle) {
-        let Receive { buffer, pattern, transfer } = self.receives.take(receive.slot());
-        let transfer = transfer.expect("a matched receive");
-        self.bytes_wanted -= transfer.wanted;
-        assert_eq!(transfer.reading, 0, "the transport still writes to this buffer");
-        if transfer.front < transfer.back {
-            return self.complete_failed(buffer, pattern.context, pattern.tag, transfer.peer);
-        }
-        if let Some(send) = transfer.send.filter(|_| transfer.owes_done) {
-            self.peers.tell(transfer.peer, Control::Done(send));
-        }
-        self.complete(buffer, Outcome::Received(transfer.status));
-    }
-
-    /// A matched receive's buffer and transfer, unless it has finished.
-    #[inline]
-    pub(crate) fn transfer(&mut self, receive: Handle) -> Option<(&mut B, &mut Transfer)> {
-        let receive = self.receives.get_mut(receive)?;
-        Some((&mut receive.buffer, receive.transfer.as_deref_mut()?))
-    }
-
-    pub(crate) fn close_context(&mut self, context: u32) {
-        self.groups.remove(&context);
-        self.broken.remove(&context);
-        self.deserted.remove(&context);
-        for slot in self.matcher.close(context) {
-            self.orphan(slot);
-        }
-    }
-
-    /// Drops a message of a closed context.
-    #[cold]
-    pub(crate) fn orphan(&mut self, slot: u32) {
-        let Message { peer, announcement, .. } = *self.messages.at(slot).1;
-        self.orphans.extend(announcement.send.map(|send| (peer, send)));
-        self.drop_message(slot);
     }
 }

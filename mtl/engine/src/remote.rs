@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, Transport};
 
-use crate::Buffer;
+use crate::buffer::Buffer;
 use crate::slab::Handle;
 
 /// The send keeps its buffer until the exposure is withdrawn: see `State::finish_send`.
@@ -19,7 +19,7 @@ pub fn expose(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buff
 /// Leaves the buffer's registration in the transport's cache.
 pub fn register(transport: &mut impl Transport, reader: PeerId, buffer: &impl Buffer) {
     if let Some((exposure, _)) = expose(transport, reader, buffer) {
-        transport.remote_memory().unwrap().withdraw(reader, exposure);
+        transport.remote_memory().expect("it made the exposure").withdraw(reader, exposure);
     }
 }
 

@@ -3,76 +3,46 @@
 //! Pulled fragments fill the buffer from the front, and remote reads from the back. Usually one of the two does it all.
 //! When a sender stalls, reads take over until it wakes or they meet its fragments.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use hashbrown::HashMap;
+use rustmx_fabric::{Fabric, Health, Peers, Violation};
+use rustmx_memory::copy_ahead_of;
 use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
-use crate::arrival::Violation;
-use crate::peers::Health;
+use crate::buffer::Buffer;
+use crate::flow::Arriving;
+use crate::remote;
 use crate::slab::Handle;
+use crate::state::{Pulled, State};
 use crate::wire::Control;
-use crate::{Buffer, Engine, State, far_copy, remote};
 
 /// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
 const RESCUE_LEN: usize = 512 << 10;
-/// About a core's share of the last cache. With more still to come, a fragment would leave it before it was read.
-const CACHED_LEN: usize = 4 << 20;
 
-/// Pulled receives that could be read instead, by sender.
-pub struct Stalls {
-    patience: Duration,
-    next_check: Instant,
-    watched: HashMap<PeerId, Watched>,
-}
-
-#[derive(Default)]
-struct Watched {
-    /// In the order in which the sender serves them, so only the first need be looked at.
-    receives: VecDeque<Handle>,
-    /// The sender's count of fragments at the last check.
-    fragments: Option<u16>,
-}
-
-impl Stalls {
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, next_check: Instant::now(), watched: HashMap::new() }
-    }
-
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.watched.is_empty()
-    }
-}
-
-impl<T: Transport, B: Buffer> Engine<T, B> {
+impl<B: Buffer> State<B> {
     /// Chooses how a newly matched offer's payload will come.
-    pub(crate) fn fetch(&mut self, receive: Handle) {
-        let Some((_, transfer)) = self.state.transfer(receive) else { return };
+    pub(crate) fn fetch(&mut self, fabric: &mut Fabric<impl Transport>, receive: Handle) {
+        let Some((buffer, transfer)) = self.transfer(receive) else { return };
         let peer = transfer.peer;
-        let Some(route) = self.route(peer) else { return };
-        let (buffer, transfer) = self.state.transfer(receive).expect("still matched");
+        let Some(lane) = fabric.lane(peer) else { return };
         transfer.owes_done = !transfer.key.is_empty();
-        if buffer.as_slice().is_none() || route.reads == Reads::Never {
+        if buffer.as_slice().is_none() || lane.reads == Reads::Never {
             transfer.key.clear();
         }
-        if matches!(route.reads, Reads::From(_)) && self.read_back(receive, usize::MAX) {
+        if matches!(lane.reads, Reads::From(_)) && self.read_back(&mut fabric.transport, receive, usize::MAX) {
             return;
         }
-        if !self.state.pull(receive) {
-            self.state.stalls.watched.entry(peer).or_default().receives.push_back(receive);
+        if !self.pull(receive) {
+            self.pulled.entry(peer).or_default().receives.push_back(receive);
         }
     }
 
     /// Starts to read up to `most` of the last missing bytes, if that can be done.
-    fn read_back(&mut self, receive: Handle, most: usize) -> bool {
-        let (buffer, transfer) = self.state.transfer(receive).expect("a matched receive");
+    fn read_back(&mut self, transport: &mut impl Transport, receive: Handle, most: usize) -> bool {
+        let (buffer, transfer) = self.transfer(receive).expect("a matched receive");
         let range = transfer.back.saturating_sub(most).max(transfer.front)..transfer.back;
         let key = &transfer.key;
-        if key.is_empty()
-            || remote::read(&mut self.transport, transfer.peer, key, buffer, range.clone(), receive).is_err()
-        {
+        if key.is_empty() || remote::read(transport, transfer.peer, key, buffer, range.clone(), receive).is_err() {
             transfer.key.clear();
             return false;
         }
@@ -81,23 +51,21 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Starts a read from a sender that has sent no fragment since the last check.
-    pub(crate) fn rescue_stalled(&mut self) -> usize {
-        if self.state.stalls.is_idle() {
-            return 0;
-        }
+    #[inline(never)]
+    pub(crate) fn rescue_stalled(&mut self, fabric: &mut Fabric<impl Transport>) -> usize {
         let now = Instant::now();
-        if now < self.state.stalls.next_check {
+        if self.next_stall_check.is_some_and(|next| now < next) {
             return 0;
         }
-        let mut watched = std::mem::take(&mut self.state.stalls.watched);
+        let mut pulled = std::mem::take(&mut self.pulled);
         let mut rescuing = false;
-        watched.retain(|&peer, Watched { receives, fragments }| {
-            let count = Some(self.state.peers[peer].fragments);
+        pulled.retain(|&peer, Pulled { receives, fragments }| {
+            let count = Some(self.flows.of(peer).fragments);
             let stalled = !rescuing && std::mem::replace(fragments, count) == count;
             while let Some(&receive) = receives.front() {
-                match self.state.transfer(receive) {
+                match self.transfer(receive) {
                     Some((_, transfer)) if !stalled || transfer.reading > 0 => break,
-                    Some(_) => rescuing = self.read_back(receive, RESCUE_LEN),
+                    Some(_) => rescuing = self.read_back(&mut fabric.transport, receive, RESCUE_LEN),
                     None => {}
                 }
                 if rescuing && stalled {
@@ -107,22 +75,19 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             }
             !receives.is_empty()
         });
-        let stalls = &mut self.state.stalls;
-        stalls.watched = watched;
+        self.pulled = pulled;
         // One read at a time, with a poll between, shows whether the sender has woken.
-        stalls.next_check = if rescuing { now } else { now + stalls.patience };
+        self.next_stall_check = (!rescuing).then(|| now + self.options.stall);
         usize::from(rescuing)
     }
-}
 
-impl<B: Buffer> State<B> {
     /// Asks the sender for the missing bytes, and says whether only the sender can supply them.
     fn pull(&mut self, receive: Handle) -> bool {
         let (_, transfer) = self.transfer(receive).expect("a matched receive");
         let send = transfer.send.expect("an offer names its send");
         let (peer, keyless) = (transfer.peer, transfer.key.is_empty());
         let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back };
-        self.peers.tell(peer, pull);
+        self.tell(peer, pull);
         keyless
     }
 
@@ -133,9 +98,9 @@ impl<B: Buffer> State<B> {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        let peer = &mut self.peers[from];
-        peer.fragments = peer.fragments.wrapping_add(1);
-        let eager = peer.arriving == Some(crate::peers::Arriving::Receive(receive));
+        let flow = self.flows.of(from);
+        flow.fragments = flow.fragments.wrapping_add(1);
+        let eager = flow.arriving == Some(Arriving::Receive(receive));
         let bytes_wanted = self.bytes_wanted;
         // Fragments may trail a receive that reads have finished.
         let Some((buffer, transfer)) = self.transfer(receive) else { return Ok(()) };
@@ -146,8 +111,8 @@ impl<B: Buffer> State<B> {
         let end = (offset + bytes.len()).min(transfer.back);
         if offset <= transfer.front && transfer.front < end {
             let piece = &bytes[transfer.front - offset..end - offset];
-            match buffer.as_mut_slice().filter(|_| bytes_wanted - end > CACHED_LEN) {
-                Some(all) => far_copy::past_the_caches(piece, &mut all[transfer.front..end]),
+            match buffer.as_mut_slice() {
+                Some(all) => copy_ahead_of(bytes_wanted - end, piece, &mut all[transfer.front..end]),
                 None => buffer.unpack(transfer.front, piece),
             }
             transfer.front = end;
@@ -158,10 +123,10 @@ impl<B: Buffer> State<B> {
         Ok(())
     }
 
-    pub(crate) fn on_read(&mut self, receive: Handle, result: Result<(), ReadFailed>) {
+    pub(crate) fn on_read(&mut self, peers: &Peers, receive: Handle, result: Result<(), ReadFailed>) {
         let peer = self.transfer(receive).expect("a receive outlives its read").1.peer;
         // A sender that has failed may have given its buffer back to the user while we read it.
-        let sound = self.peers[peer].health == Health::Sound;
+        let sound = peers.health(peer) == Health::Sound;
         let (buffer, transfer) = self.transfer(receive).expect("still matched");
         let len = std::mem::take(&mut transfer.reading);
         if result.is_err() || !sound {

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
-use crate::matching::is_collective;
-use crate::send::Stage;
-use crate::{Buffer, Envelope, Mode, Pattern, State};
+use rustmx_fabric::Peers;
+
+use crate::buffer::Buffer;
+use crate::matching::{Envelope, Pattern, is_collective};
+use crate::operation::Mode;
+use crate::records::Stage;
+use crate::state::State;
 
 /// Of each queue: enough to show a pattern, and few enough to read on every rank.
 const MOST_LINES: usize = 16;
@@ -45,12 +49,12 @@ fn section(title: &str, count: usize, lines: Vec<String>) -> String {
 }
 
 impl<B: Buffer> State<B> {
-    pub(crate) fn hang_report(&mut self, idle: Duration) -> String {
+    pub(crate) fn hang_report(&self, peers: &mut Peers, idle: Duration) -> String {
         let receives = self.receives.iter().take(MOST_LINES).map(|(_, receive)| {
             let mut waiting = self.messages.iter().map(|(_, message)| message.announcement.envelope);
             let state = match &receive.transfer {
                 Some(transfer) => {
-                    let sender = self.peers.describe(transfer.peer);
+                    let sender = peers.describe(transfer.peer);
                     format!(": matched, and waits for {} bytes from {sender}", transfer.back - transfer.front)
                 }
                 None => waiting
@@ -63,7 +67,7 @@ impl<B: Buffer> State<B> {
 
         let messages = self.messages.iter().take(MOST_LINES).map(|(_, message)| {
             let Envelope { context, source, tag } = message.announcement.envelope;
-            let (len, sender) = (message.announcement.len, self.peers.describe(message.peer));
+            let (len, sender) = (message.announcement.len, peers.describe(message.peer));
             format!("{}, {len} bytes, from {sender}", label(Pattern { context, source, tag }))
         });
         let messages = section("unexpected messages", self.messages.len(), messages.collect());
@@ -78,7 +82,7 @@ impl<B: Buffer> State<B> {
                 _ => "too long to be eager, and waits for its receive",
             };
             let label = tag_and_context(send.envelope.tag, send.envelope.context);
-            format!("to {}, {label}, {} bytes: {state}", self.peers.describe(send.peer), send.buffer.size())
+            format!("to {}, {label}, {} bytes: {state}", peers.describe(send.peer), send.buffer.size())
         });
         let sends = section("unfinished sends", self.sends.len(), sends.collect());
         format!("has waited {} s with no progress{receives}{messages}{sends}", idle.as_secs())

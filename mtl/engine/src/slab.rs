@@ -131,6 +131,11 @@ impl<T> Slab<T> {
         entry.value.take()
     }
 
+    /// The handles of the tenants that `picks`, for a caller that goes on to change the slab.
+    pub fn handles(&self, picks: impl Fn(&T) -> bool) -> Vec<Handle> {
+        self.iter().filter(|(_, value)| picks(value)).map(|(handle, _)| handle).collect()
+    }
+
     /// Gives back what a flood made it take.
     #[inline]
     pub fn trim(&mut self) {

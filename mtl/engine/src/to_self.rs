@@ -2,30 +2,32 @@
 
 use rustmx_transport::{Lane, PeerId, Stores};
 
-use crate::send::{Send, Stage};
+use crate::buffer::{self, Buffer};
+use crate::counters::Protocol;
+use crate::operation::{Mode, Outcome, SendId, Status};
+use crate::records::{Send, Stage};
 use crate::slab::Handle;
-use crate::stats::Protocol;
+use crate::state::State;
 use crate::wire::Announcement;
-use crate::{Buffer, Mode, Outcome, SendId, State, Status, buffer};
 
 impl<B: Buffer> State<B> {
-    pub(crate) fn send_to_self(&mut self, mut send: Send<B>, route: &Lane) -> SendId {
+    pub(crate) fn send_to_self(&mut self, mut send: Send<B>, lane: &Lane) -> SendId {
         let (us, envelope, len) = (send.peer, send.envelope, send.buffer.size());
         let protocol = if let Some(slot) = self.matcher.take_receive(envelope) {
             let mut target = self.receives.take(slot).buffer;
             buffer::copy(&mut send.buffer, &mut target);
             self.complete(target, Outcome::Received(Status::of(envelope, len)));
             Protocol::Direct
-        } else if send.mode == Mode::Standard && len <= route.eager_limit as usize && !self.must_hold(us, len) {
+        } else if send.mode == Mode::Standard && len <= lane.eager_limit as usize && !self.must_hold(us, len) {
             self.keep_copy(us, Announcement { envelope, len, send: None }, &mut send.buffer);
             Protocol::Eager
         } else {
-            send.stage = Stage::Offered { held: send.mode == Mode::Standard && len <= route.eager_limit as usize };
+            send.stage = Stage::Offered { held: send.mode == Mode::Standard && len <= lane.eager_limit as usize };
             let send = self.sends.insert(send);
             self.keep_message(us, Announcement { envelope, len, send: Some(send) }, true, &[]);
             return SendId(send.bits());
         };
-        self.stats.count(self.peers[us].stats_row, protocol, len);
+        self.counters.count(self.flows.of(us).counter_row, protocol, len);
         self.complete(send.buffer, Outcome::Sent);
         SendId(0)
     }

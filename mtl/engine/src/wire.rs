@@ -4,12 +4,10 @@ use rustmx_transport::PeerName;
 use zerocopy::little_endian::{I32, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::Envelope;
+use crate::matching::Envelope;
 use crate::slab::Handle;
 
-/// Changes with any change to a frame of the engine or of a transport. Addresses carry it.
-pub const WIRE_VERSION: u8 = 3;
-
+// A change to any frame changes the fabric's `WIRE_VERSION`.
 const SHORT: u8 = 1;
 const BEGIN: u8 = 2;
 const MORE: u8 = 3;
@@ -21,8 +19,7 @@ const CANCEL: u8 = 8;
 const CANCELLED: u8 = 9;
 const HOLD: u8 = 10;
 const RESUME: u8 = 11;
-const GOODBYE: u8 = 12;
-const BROKEN: u8 = 13;
+const BROKEN: u8 = 12;
 
 /// Before a whole message. With 8 bytes of payload and a transport's 12, it fits a card's completion entry.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -61,10 +58,9 @@ pub struct ControlFrame {
     end: U64,
 }
 
+/// Any frame but a `Short` one, which is a whole message whose sender wants no answer.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
-    /// A whole message whose sender wants no answer.
-    Short(Envelope, &'a [u8]),
     /// The first piece of an eager message. `More` frames bring the rest before any other envelope.
     Begin(Announcement, &'a [u8]),
     More(&'a [u8]),
@@ -104,8 +100,6 @@ pub enum Control {
     /// The receiver is over its budget: offer messages instead of sending them.
     Hold,
     Resume,
-    /// The sender is ending cleanly.
-    Goodbye,
     /// A collective has failed in this context, for want of `culprit`.
     Broken {
         context: u32,
@@ -178,7 +172,6 @@ impl ControlFrame {
             Control::Cancelled(send) => (CANCELLED, 0, [send.bits(), 0, 0, 0]),
             Control::Hold => (HOLD, 0, [0; 4]),
             Control::Resume => (RESUME, 0, [0; 4]),
-            Control::Goodbye => (GOODBYE, 0, [0; 4]),
             Control::Broken { context, culprit } => (BROKEN, context, [0, 0, culprit.0, 0]),
         };
         let kind_and_context = (context << 8 | u32::from(kind)).into();
@@ -199,7 +192,6 @@ impl ControlFrame {
             CANCELLED => Control::Cancelled(send?),
             HOLD => Control::Hold,
             RESUME => Control::Resume,
-            GOODBYE => Control::Goodbye,
             BROKEN => {
                 Control::Broken { context: self.kind_and_context.get() >> 8, culprit: PeerName(self.start.get()) }
             }
@@ -219,7 +211,6 @@ pub fn parse_short(frame: &[u8]) -> Option<(Envelope, &[u8])> {
 #[inline]
 pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
     match *frame.first()? {
-        SHORT => parse_short(frame).map(|(envelope, payload)| Frame::Short(envelope, payload)),
         BEGIN => {
             let (header, bytes) = LongHeader::ref_from_prefix(frame).ok()?;
             let announcement = header.announcement();
@@ -242,7 +233,7 @@ pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
     }
 }
 
-/// No route's eager limit counts for more: it bounds what one frame can make a receiver allocate.
+/// No lane's eager limit counts for more: it bounds what one frame can make a receiver allocate.
 pub const MAX_EAGER: usize = 1 << 20;
 
 #[cfg(test)]
@@ -264,11 +255,12 @@ mod tests {
             let (send, receive) = (Handle::from_bits(send).unwrap(), Handle::from_bits(receive).unwrap());
             let (first, second) = ShortHeader::words(envelope);
             prop_assert_eq!([&first.to_le_bytes()[..], &second.to_le_bytes()].concat(), ShortHeader::new(envelope).as_bytes().to_vec());
+            let short = [ShortHeader::new(envelope).as_bytes(), &bytes].concat();
+            prop_assert_eq!(parse_short(&short), Some((envelope, &bytes[..])));
             let eager = Announcement { envelope, len: 100, send: None };
             let offered = Announcement { envelope, len: offset, send: Some(send) };
             let pull = Control::Pull { send, receive, start: offset / 2, end: offset };
             let cases = [
-                (ShortHeader::new(envelope).as_bytes().to_vec(), Frame::Short(envelope, &bytes)),
                 (LongHeader::begin(eager).as_bytes().to_vec(), Frame::Begin(eager, &bytes)),
                 (LongHeader::offer(offered).as_bytes().to_vec(), Frame::Offer(offered, &bytes)),
                 (PieceHeader::more().as_bytes().to_vec(), Frame::More(&bytes)),
@@ -280,7 +272,7 @@ mod tests {
             }
             let broken = Control::Broken { context, culprit: PeerName(offset as u64) };
             let answers = [pull, Control::Done(send), Control::Cancel(send), Control::Cancelled(send)];
-            for control in answers.into_iter().chain([Control::Hold, Control::Resume, Control::Goodbye, broken]) {
+            for control in answers.into_iter().chain([Control::Hold, Control::Resume, broken]) {
                 let frame = ControlFrame::new(control);
                 prop_assert_eq!(parse(frame.as_bytes()), Some(Frame::Control(control)));
             }
@@ -289,7 +281,7 @@ mod tests {
         #[test]
         fn a_frame_cut_inside_its_header_is_malformed(kind in any::<u8>(), rest in prop::collection::vec(any::<u8>(), 0..11)) {
             let frame = [vec![kind], rest].concat();
-            prop_assert_eq!(parse(&frame), None);
+            prop_assert_eq!((parse(&frame), parse_short(&frame)), (None, None));
         }
     }
 }

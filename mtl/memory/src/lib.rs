@@ -1,13 +1,16 @@
-//! Internal to rustmx, with no stable interface: registrations of users' memory.
+//! Internal to rustmx, with no stable interface: registrations of users' memory, and how best to copy it.
 //!
 //! A transport opens a [`Cache`] on a [`Device`], and leases a registration for each transfer. Registrations are kept
 //! for reuse only while memory hooks report every page that leaves the process. All devices draw on one limit on
 //! locked memory, so whoever pins anything else does so through [`with_room`].
 
 mod cache;
+mod copy;
 #[allow(unsafe_code)]
 mod fork;
+mod heap;
 mod hooks;
+mod non_temporal;
 #[allow(unsafe_code)]
 mod pages;
 mod process;
@@ -15,6 +18,8 @@ mod released;
 mod table;
 
 pub use cache::{Cache, Lease, Purpose};
+pub use copy::{SHORTEST_STREAMED, Stores, copy_ahead_of, copy_short, copy_with};
+pub use heap::release_free_pages;
 pub use hooks::{Hooks, hooks_are_trusted, watch_memory_hooks};
 pub use pages::page_size;
 pub use process::{transfers_hold_memory, with_room};

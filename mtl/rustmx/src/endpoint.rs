@@ -4,13 +4,12 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use rustmx_engine::{Engine, Envelope, Mode, Outcome, Pattern, ReceiveId, SendId};
+use rustmx_fabric::{OpenError, Place, Transports};
 use rustmx_transport::{PeerId, PeerName, Transport};
 use slab::Slab;
 
 use crate::held::Held;
 use crate::roster::{Member, Roster};
-use crate::router::{Place, Router};
-use crate::settings::engine_options;
 use crate::{Completion, Error, Failure, Request, Settings, Status};
 
 /// The highest tag.
@@ -33,7 +32,7 @@ enum Operation {
 ///
 /// Messages move only during calls on it. It may pass between threads, but must not be used in a forked child.
 pub struct Endpoint {
-    engine: Engine<Router, Held>,
+    engine: Engine<Transports, Held>,
     name: PeerName,
     size: u32,
     address: Vec<u8>,
@@ -55,9 +54,12 @@ impl Endpoint {
         let us = Member::new(rank)?;
         let place =
             Place { local_rank: rank as usize, spans_nodes: true, ..Place::new(us.name, &us.node, size as usize) };
-        let router = Router::open(settings, &place)?;
-        let (address, roster) = (us.sign(router.address()), Roster::default());
-        let mut engine = Engine::new(router, Box::new(roster.clone()), engine_options(settings));
+        let transports = Transports::open(&settings.0.fabric, &place).map_err(|error| match error {
+            OpenError::Devices { value, allowed } => Error::BadSetting { name: "devices", value, allowed },
+            OpenError::Unavailable(why) => Error::Unavailable(why),
+        })?;
+        let (address, roster) = (us.sign(transports.address()), Roster::default());
+        let mut engine = Engine::new(transports, Box::new(roster.clone()), settings.0.engine);
         engine.open_context(CONTEXT, Box::new(roster.clone()));
         let (peers, operations) = Default::default();
         let mut endpoint = Self { engine, name: us.name, size, address, roster, peers, operations, closed: false };
@@ -91,7 +93,7 @@ impl Endpoint {
 
     /// The name of the transport that serves `rank`, such as `shm`, once a send to it has found one.
     pub fn transport(&self, rank: u32) -> Option<&'static str> {
-        self.engine.transport().lane_name(*self.peers.get(&rank)?)
+        Some(self.engine.peers().lane(*self.peers.get(&rank)?)?.transport)
     }
 
     /// Starts to send all of `buffer`. It may complete before the message is received.
@@ -268,10 +270,10 @@ impl Endpoint {
     }
 
     #[cold]
-    fn failure(&mut self, peer: PeerId) -> Error {
-        let name = self.roster.described().into_iter().find(|&name| self.engine.peer(name) == peer);
-        let (name, cause) = name.zip(self.engine.failure(peer)).expect("the engine words each failure");
-        Error::PeerFailed { rank: Member::rank(name), cause: cause.into() }
+    fn failure(&self, peer: PeerId) -> Error {
+        let peers = self.engine.peers();
+        let cause = peers.failure(peer).expect("the fabric words each failure").into();
+        Error::PeerFailed { rank: Member::rank(peers.name(peer)), cause }
     }
 }
 

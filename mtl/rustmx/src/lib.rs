@@ -12,39 +12,16 @@
 //! ```
 #![warn(missing_docs)]
 
-mod address;
 mod endpoint;
 mod error;
 mod held;
-mod inquiry;
-mod inspect;
-mod pairing;
-mod plans;
-mod ports;
-mod rails;
 mod request;
 mod roster;
-mod scouting;
-// These two are public only through `internal`, but for `Settings`.
-#[allow(missing_docs)]
-mod router;
-#[allow(missing_docs)]
 mod settings;
-mod stripes;
+mod status;
 
 pub use endpoint::{Endpoint, MAX_TAG};
 pub use error::Error;
-pub use request::{Completion, Failure, Request, Status};
+pub use request::{Completion, Failure, Request};
 pub use settings::Settings;
-
-/// For rustmx's own crates. Nothing here is stable.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::inspect::{all_ports, asks_for_rdma, listed_transports};
-    pub use crate::roster::node;
-    pub use crate::router::{Place, Router, has_network};
-    pub use crate::settings::{
-        SETTINGS, Setting, counter_names, engine_options, priority, shortcut, transport_names, verbose,
-    };
-    pub use rustmx_rdma::{Hooks, memory_released};
-}
+pub use status::Status;

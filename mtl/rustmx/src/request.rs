@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Error;
+use crate::{Error, Status};
 
 /// Stands for a send or a receive until [`Endpoint::wait`](crate::Endpoint::wait) takes it.
 ///
@@ -12,24 +12,6 @@ use crate::Error;
 pub struct Request {
     pub(crate) endpoint: u64,
     pub(crate) slot: usize,
-}
-
-/// What a message says of itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The sender's rank.
-    pub source: u32,
-    /// The sender's tag.
-    pub tag: u32,
-    /// Its length in bytes, as sent.
-    pub len: usize,
-}
-
-impl Status {
-    pub(crate) fn of(status: rustmx_engine::Status) -> Self {
-        Self { source: status.source, tag: status.tag as u32, len: status.len }
-    }
 }
 
 /// An operation that succeeded.

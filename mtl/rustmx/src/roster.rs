@@ -1,12 +1,13 @@
 //! Who an endpoint's peers are: what a launcher would tell an MPI job.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustmx_engine::Group;
-use rustmx_transport::{Directory, PeerName, Unreachable};
+use rustmx_fabric::{Directory, address, node_name};
+use rustmx_transport::{PeerName, Unreachable};
 
-use crate::{Error, address};
+use crate::Error;
 
 /// Titles the address's last entry, which no transport reads. An address cut short lacks it.
 const ENTRY: &str = "endpoint";
@@ -17,15 +18,10 @@ pub struct Member {
     pub node: String,
 }
 
-/// This node's name, by which shm knows its neighbours.
-pub fn node() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
-}
-
 impl Member {
     pub fn new(rank: u32) -> Result<Self, Error> {
         let random = getrandom::u32().map_err(|error| Error::Unavailable(format!("no random numbers: {error}")))?;
-        Ok(Self { name: PeerName(u64::from(random) << 32 | u64::from(rank)), node: node() })
+        Ok(Self { name: PeerName(u64::from(random) << 32 | u64::from(rank)), node: node_name() })
     }
 
     pub fn rank(name: PeerName) -> u32 {
@@ -54,7 +50,6 @@ pub struct Roster(Arc<Mutex<Pages>>);
 #[derive(Default)]
 struct Pages {
     ranks: HashMap<u32, (Member, Vec<u8>)>,
-    described: HashSet<PeerName>,
 }
 
 impl Roster {
@@ -71,11 +66,6 @@ impl Roster {
         }
         Ok(())
     }
-
-    /// Those of whom the engine has spoken. Every peer that has failed is here, even if it was never added.
-    pub fn described(&self) -> Vec<PeerName> {
-        self.pages().described.iter().copied().collect()
-    }
 }
 
 impl Pages {
@@ -91,9 +81,7 @@ impl Directory for Roster {
     }
 
     fn describe(&mut self, name: PeerName) -> String {
-        let mut pages = self.pages();
-        pages.described.insert(name);
-        let node = pages.find(name).map(|(member, _)| format!(" on {}", member.node));
+        let node = self.pages().find(name).map(|(member, _)| format!(" on {}", member.node));
         format!("rank {}{}", Member::rank(name), node.unwrap_or_default())
     }
 }

@@ -26,7 +26,7 @@ use crate::sysv::Segment;
 const NO_SEGMENT: i32 = -1;
 /// Likewise, for its socket.
 const NO_SOCKET: u32 = u32::MAX;
-pub const ENDED: &str = "it has ended";
+const ENDED: &str = Unreachable::ENDED;
 
 /// The node's name follows it.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]

@@ -67,9 +67,6 @@ pub struct Shm {
 impl Shm {
     pub const NAME: &str = "shm";
 
-    /// Why `connect` refuses a peer that has certainly ended, and that no other transport need try.
-    pub const ENDED: &str = access::ENDED;
-
     pub const LANE: Lane = Lane {
         transport: Self::NAME,
         frame_limit: mailbox::FRAME_LIMIT as u32,
@@ -98,6 +95,11 @@ impl Shm {
             connects_to_sweep: 0,
             access,
         })
+    }
+
+    #[inline(always)]
+    pub fn has_ring(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.has_ring())
     }
 
     /// For ranks that take turns on the cores.
@@ -215,19 +217,6 @@ impl Transport for Shm {
         match self.links.get_mut(to).and_then(|link| link.ring()) {
             Some(ring) => ring.push(len, fill).map_err(|_| SendError::Full),
             None => self.send_to_inbox(to, len, fill),
-        }
-    }
-
-    #[inline(always)]
-    fn sends_in_line(&mut self, to: PeerId) -> bool {
-        self.links.get_mut(to).is_some_and(|link| link.ring().is_some())
-    }
-
-    #[inline(always)]
-    fn send_in_line(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
-        match self.links.get_mut(to).and_then(|link| link.ring()) {
-            Some(ring) if len <= ring::INLINE => ring.push(len, fill).is_ok(),
-            _ => false,
         }
     }
 

@@ -38,6 +38,11 @@ impl Link {
     }
 
     #[inline(always)]
+    pub fn has_ring(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    #[inline(always)]
     pub fn ring(&mut self) -> Option<&mut Producer> {
         self.lease.as_mut().map(|lease| &mut lease.producer)
     }

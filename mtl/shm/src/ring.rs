@@ -11,7 +11,7 @@ use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read};
 
 const LINE: u32 = 64;
 /// The longest frame that fits in its slot.
-pub const INLINE: usize = 48;
+pub const INLINE: usize = rustmx_transport::TINY_FRAME;
 /// Slots that a producer wins back from the consumer's cache at a time: about as many misses as a core can have under way.
 const RECLAIMED: u32 = 32;
 /// Slots that a consumer with a backlog fetches ahead. Further, it would take those that the producer is about to write.

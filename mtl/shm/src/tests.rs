@@ -77,7 +77,7 @@ impl Way {
         let tenant = |name| {
             let mut sender = self.sender(name, owner);
             (0..20).for_each(|byte| send(&mut sender, byte).unwrap());
-            assert!(sender.sends_in_line(OWNER));
+            assert!(sender.has_ring(OWNER));
             sender
         };
         (0..RINGS as u32).map(tenant).collect()
@@ -265,7 +265,7 @@ fn the_rings_of_dead_senders_come_back_with_their_frames() {
             heirs.iter_mut().for_each(|heir| send(heir, byte).unwrap());
             heard.extend(poll(&mut owner));
         }
-        assert!(heirs.iter_mut().all(|heir| heir.sends_in_line(OWNER)));
+        assert!(heirs.iter_mut().all(|heir| heir.has_ring(OWNER)));
         for (name, count) in (0..RINGS as u32).flat_map(|index| [(index, 20), (10 + index, 40)]) {
             let from_it = heard.iter().filter(|heard| matches!(heard, Heard::Frame(from, _) if *from == name));
             assert!(from_it.eq(&(0..count).map(|byte| Heard::Frame(name, byte)).collect::<Vec<_>>()), "from {name}");

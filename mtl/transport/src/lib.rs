@@ -1,4 +1,4 @@
-//! Internal to rustmx, with no stable interface: what the engine asks of a transport.
+//! Internal to rustmx, with no stable interface: what the fabric asks of a transport.
 //!
 //! A transport moves reliable, ordered frames of bytes between two peers, may offer remote reads,
 //! and reports peers that fail. It knows nothing of tags or communicators.
@@ -14,9 +14,13 @@ pub use loopback::Loopback;
 pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;
 pub use remote::{Exposure, MAX_KEY_LEN, ReadFailed, ReadToken, RemoteKey, RemoteMemory};
+pub use rustmx_memory::Stores;
 
 /// Every transport carries frames at least this long.
 pub const MIN_FRAME_LIMIT: usize = 256;
+
+/// A transport has its quickest way for frames up to this long, so callers give them code of their own.
+pub const TINY_FRAME: usize = 48;
 
 /// One end of a set of reliable, ordered lanes. No method blocks, or waits for a peer or a card.
 pub trait Transport {
@@ -27,30 +31,18 @@ pub trait Transport {
     /// read or exposure for that peer. Frames from the peer may arrive without it.
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable>;
 
-    /// What the last `connect` chose and why, for users who ask.
-    fn explain(&self) -> &str {
-        ""
+    /// Words to follow the transport's name when users ask how a connected peer is reached, such as " on mlx5_0:1".
+    fn explain(&self, _peer: PeerId, _lane: &Lane) -> String {
+        String::new()
     }
 
     /// Lends `fill` exactly `max_len` bytes of transport memory, then publishes as many as it says
     /// it wrote. Both lengths are from 1 to [`Lane::frame_limit`].
     ///
     /// After `Ok`, the frame arrives even if this process makes no further call. On an error,
-    /// `fill` has not run and nothing was sent.
+    /// `fill` has not run and nothing was sent. A peer that it has not connected has failed.
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
-
-    /// Whether `send_in_line` is worth trying.
-    #[inline(always)]
-    fn sends_in_line(&mut self, _to: PeerId) -> bool {
-        false
-    }
-
-    /// `send_with` for the few cases that take no call, so that the caller saves few registers. It may refuse any frame.
-    #[inline(always)]
-    fn send_in_line(&mut self, _to: PeerId, _max_len: usize, _fill: impl FnOnce(&mut [u8]) -> usize) -> bool {
-        false
-    }
 
     /// How best to fill long frames for this peer just now.
     #[inline]
@@ -120,13 +112,6 @@ pub enum Polling {
     Stop,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stores {
-    Cached,
-    /// Past the caches, because the reader's core is further away than memory is.
-    Streaming,
-}
-
 /// The ordered path of frames to one peer, and how best to use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lane {
@@ -140,7 +125,7 @@ pub struct Lane {
     /// A payload up to this long is sent, in as many frames as it takes, without waiting for its receive.
     pub eager_limit: u32,
     pub reads: Reads,
-    /// The peer is this very engine, which may then copy straight from one buffer to the other.
+    /// The peer is this very process, which may then copy straight from one buffer to the other.
     pub same_process: bool,
 }
 
@@ -169,11 +154,7 @@ pub enum SendError {
 #[error("{0}")]
 pub struct Unreachable(pub String);
 
-/// Finds out about peers on first use, so that start-up does nothing for those never used.
-pub trait Directory: Send {
-    /// What the peer's [`Transport::address`] returned.
-    fn address(&mut self, name: PeerName) -> Result<Vec<u8>, Unreachable>;
-
-    /// The peer as users know it: "rank 3 on node17".
-    fn describe(&mut self, name: PeerName) -> String;
+impl Unreachable {
+    /// The reason for a peer that has certainly ended, and that no other transport need try.
+    pub const ENDED: &str = "it has ended";
 }

@@ -1,6 +1,8 @@
 //! Buffers that check how the engine uses them.
 
-use rustmx_engine::Buffer;
+use std::sync::mpsc::Sender;
+
+use rustmx_engine::{Buffer, Completion, Outcome, Status};
 use rustmx_transport::Stores;
 
 /// What a receive buffer holds before anything arrives.
@@ -13,11 +15,13 @@ pub struct TestBuffer {
     pub bytes: Vec<u8>,
     /// Present if it acts as Open MPI's convertor does: in order only, and packing whole elements.
     cursor: Option<usize>,
+    /// Present if it ends its receive on the spot where it can, as the shim's buffers do.
+    pub on_the_spot: Option<Sender<Completion<TestBuffer>>>,
 }
 
 impl TestBuffer {
     pub fn new(label: usize, bytes: Vec<u8>, contiguous: bool) -> Self {
-        Self { label, bytes, cursor: (!contiguous).then_some(0) }
+        Self { label, bytes, cursor: (!contiguous).then_some(0), on_the_spot: None }
     }
 
     pub fn blank(label: usize, len: usize, contiguous: bool) -> Self {
@@ -63,6 +67,13 @@ unsafe impl Buffer for TestBuffer {
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
         self.advance(position, bytes.len());
         self.bytes.unpack(position, bytes);
+    }
+
+    fn received(&mut self, status: Status) -> bool {
+        self.on_the_spot.take().is_some_and(|ended| {
+            let buffer = std::mem::replace(self, Self::new(0, Vec::new(), true));
+            ended.send(Completion { buffer, outcome: Outcome::Received(status) }).is_ok()
+        })
     }
 }
 

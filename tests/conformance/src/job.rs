@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use rustmx_engine::{
@@ -9,7 +10,7 @@ use rustmx_engine::{
 };
 use rustmx_transport::{PeerName, Transport};
 
-use crate::{Fabric, Names, TestBuffer, World};
+use crate::{Medium, Names, TestBuffer, World};
 
 pub const ANY_SOURCE: u32 = Pattern::ANY_SOURCE;
 pub const ANY_TAG: i32 = Pattern::ANY_TAG;
@@ -31,9 +32,10 @@ enum Id {
     Receive(ReceiveId),
 }
 
-pub struct Job<F: Fabric> {
-    engines: Vec<Option<Engine<F::Transport, TestBuffer>>>,
+pub struct Job<M: Medium> {
+    engines: Vec<Option<Engine<M::Transport, TestBuffer>>>,
     finished: HashMap<usize, Completion<TestBuffer>>,
+    on_the_spot: (Sender<Completion<TestBuffer>>, Receiver<Completion<TestBuffer>>),
     labels: usize,
     /// Of the operations started from now on.
     pub context: u32,
@@ -41,20 +43,28 @@ pub struct Job<F: Fabric> {
     pub contiguous: bool,
 }
 
-impl<F: Fabric> Job<F> {
+impl<M: Medium> Job<M> {
     pub fn new(ranks: usize) -> Self {
         Self::with_options(ranks, Options::default())
     }
 
     pub fn with_options(ranks: usize, options: Options) -> Self {
-        Self::on(F::open(if F::ALONE { 1 } else { ranks }), options)
+        Self::on(M::open(if M::ALONE { 1 } else { ranks }), options)
     }
 
-    pub fn on(transports: Vec<F::Transport>, options: Options) -> Self {
+    pub fn on(transports: Vec<M::Transport>, options: Options) -> Self {
         let names = Names(Arc::new(transports.iter().map(Transport::address).collect()));
         let engine = |transport| Some(Engine::new(transport, Box::new(names.clone()), options));
         let (engines, finished) = (transports.into_iter().map(engine).collect(), HashMap::new());
-        let mut job = Self { engines, finished, labels: 0, context: 0, mode: Mode::Standard, contiguous: true };
+        let mut job = Self {
+            engines,
+            finished,
+            on_the_spot: channel(),
+            labels: 0,
+            context: 0,
+            mode: Mode::Standard,
+            contiguous: true,
+        };
         job.live_ranks().into_iter().for_each(|rank| job.open_context(rank));
         job
     }
@@ -70,10 +80,10 @@ impl<F: Fabric> Job<F> {
     }
 
     fn place(rank: u32) -> usize {
-        if F::ALONE { 0 } else { rank as usize }
+        if M::ALONE { 0 } else { rank as usize }
     }
 
-    pub fn engine(&mut self, rank: u32) -> &mut Engine<F::Transport, TestBuffer> {
+    pub fn engine(&mut self, rank: u32) -> &mut Engine<M::Transport, TestBuffer> {
         self.engines[Self::place(rank)].as_mut().expect("a live rank")
     }
 
@@ -110,14 +120,20 @@ impl<F: Fabric> Job<F> {
         Op { rank: from, label, id: Id::Send(engine.send(peer, envelope, mode, buffer)) }
     }
 
+    /// Two in three end on the spot, so that receives of both kinds mix whatever the pattern of calls.
+    fn blank(&mut self, capacity: usize) -> TestBuffer {
+        let mut buffer = TestBuffer::blank(self.label(), capacity, self.contiguous);
+        buffer.on_the_spot = (!buffer.label.is_multiple_of(3)).then(|| self.on_the_spot.0.clone());
+        buffer
+    }
+
     pub fn receive(&mut self, rank: u32, source: u32, tag: i32, capacity: usize) -> Op {
-        let (label, pattern) = (self.label(), self.pattern(source, tag));
-        let buffer = TestBuffer::blank(label, capacity, self.contiguous);
-        Op { rank, label, id: Id::Receive(self.engine(rank).receive(pattern, buffer)) }
+        let (buffer, pattern) = (self.blank(capacity), self.pattern(source, tag));
+        Op { rank, label: buffer.label, id: Id::Receive(self.engine(rank).receive(pattern, buffer)) }
     }
 
     pub fn receive_claimed(&mut self, rank: u32, message: MessageId, capacity: usize) -> Op {
-        let buffer = TestBuffer::blank(self.label(), capacity, self.contiguous);
+        let buffer = self.blank(capacity);
         Op { rank, label: buffer.label, id: Id::Receive(self.engine(rank).receive_claimed(message, buffer)) }
     }
 
@@ -140,10 +156,10 @@ impl<F: Fabric> Job<F> {
 
     /// How the operation has ended so far. Makes no progress.
     pub fn outcome(&mut self, op: Op) -> Option<Outcome> {
-        for engine in self.engines.iter_mut().flatten() {
-            while let Some(completion) = engine.next_completion() {
-                assert!(self.finished.insert(completion.buffer.label, completion).is_none(), "completed twice");
-            }
+        let queued =
+            self.engines.iter_mut().flatten().flat_map(|engine| std::iter::from_fn(|| engine.next_completion()));
+        for completion in queued.chain(self.on_the_spot.1.try_iter()) {
+            assert!(self.finished.insert(completion.buffer.label, completion).is_none(), "completed twice");
         }
         self.finished.get(&op.label).map(|completion| completion.outcome)
     }

@@ -12,7 +12,7 @@ use rustmx_transport::{
 
 pub struct Network {
     rng: fastrand::Rng,
-    route: Lane,
+    lane: Lane,
     /// By receiver, then sender.
     lanes: BTreeMap<(u32, u32), VecDeque<Vec<u8>>>,
     exposed: BTreeMap<u64, Region>,
@@ -29,7 +29,7 @@ impl Shared {
     /// Its limits are tiny, so that short messages take every protocol.
     pub fn new(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let route = Lane {
+        let lane = Lane {
             transport: "simulated",
             frame_limit: rng.u32(256..1024),
             min_piece: rng.u32(64..300),
@@ -38,7 +38,7 @@ impl Shared {
             same_process: false,
         };
         let (lanes, exposed) = Default::default();
-        Self(Arc::new(Mutex::new(Network { rng, route, lanes, exposed, exposures: 0, delivered: None, bytes_read: 0 })))
+        Self(Arc::new(Mutex::new(Network { rng, lane, lanes, exposed, exposures: 0, delivered: None, bytes_read: 0 })))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Network> {
@@ -104,12 +104,12 @@ impl Transport for End {
     fn connect(&mut self, peer: PeerId, name: PeerName, _: &[u8]) -> Result<Lane, Unreachable> {
         assert!(self.ranks.get(peer).is_none(), "connected twice");
         self.ranks.insert(peer, name.0 as u32);
-        Ok(self.network.lock().route)
+        Ok(self.network.lock().lane)
     }
 
     fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
         let mut network = self.network.lock();
-        assert!((1..=network.route.frame_limit as usize).contains(&len), "a frame of {len} bytes");
+        assert!((1..=network.lane.frame_limit as usize).contains(&len), "a frame of {len} bytes");
         let to = *self.ranks.get(to).expect("a send before connect");
         if network.sometimes(4) || network.lanes.get(&(to, self.rank)).is_some_and(|lane| lane.len() >= 16) {
             return Err(SendError::Full);

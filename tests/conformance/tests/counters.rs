@@ -1,15 +1,16 @@
 //! What the engine says that it has done.
 
-use rustmx::internal::{Router, counter_names};
-use rustmx_conformance::{Fabric, Job, pattern_bytes, routers};
+use rustmx_conformance::{Job, Medium, open_transports, pattern_bytes};
+use rustmx_engine::counter_names;
+use rustmx_fabric::Transports;
 
 struct Node;
 
-impl Fabric for Node {
-    type Transport = Router;
+impl Medium for Node {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("self,shm", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("self,shm", ranks)
     }
 }
 

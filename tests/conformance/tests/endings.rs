@@ -1,19 +1,19 @@
 //! Ranks that leave the library, end cleanly, or lose a member of a collective.
 
-use rustmx::internal::Router;
-use rustmx_conformance::{ANY_SOURCE, Fabric, Job, Op, pattern_bytes, routers};
+use rustmx_conformance::{ANY_SOURCE, Job, Medium, Op, open_transports, pattern_bytes};
 use rustmx_engine::{Mode, Outcome};
+use rustmx_fabric::Transports;
 use rustmx_transport::PeerName;
 
 const BARRIER: i32 = -16;
 
 struct Node;
 
-impl Fabric for Node {
-    type Transport = Router;
+impl Medium for Node {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("self,shm", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("self,shm", ranks)
     }
 }
 

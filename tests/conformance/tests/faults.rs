@@ -1,23 +1,23 @@
 //! Peers that end, cannot be reached, or talk nonsense.
 
-use rustmx::internal::Router;
 use rustmx_conformance::network::{End, Shared};
-use rustmx_conformance::{ANY_SOURCE, Fabric, Job, Op, pattern_bytes, routers};
+use rustmx_conformance::{ANY_SOURCE, Job, Medium, Op, open_transports, pattern_bytes};
 use rustmx_engine::{Options, Outcome};
+use rustmx_fabric::Transports;
 
 struct Node;
 
-impl Fabric for Node {
-    type Transport = Router;
+impl Medium for Node {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("self,shm", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("self,shm", ranks)
     }
 }
 
 struct Simulated;
 
-impl Fabric for Simulated {
+impl Medium for Simulated {
     type Transport = End;
 
     fn open(ranks: usize) -> Vec<End> {
@@ -25,9 +25,9 @@ impl Fabric for Simulated {
     }
 }
 
-fn cause<F: Fabric>(job: &mut Job<F>, rank: u32, op: Op) -> String {
+fn cause<M: Medium>(job: &mut Job<M>, rank: u32, op: Op) -> String {
     let Outcome::Failed(peer) = job.wait(op) else { panic!("{op:?} did not fail") };
-    job.engine(rank).failure(peer).unwrap().into()
+    job.engine(rank).peers().failure(peer).unwrap().into()
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_peer_that_ends_fails_only_what_waits_for_it() {
 
 #[test]
 fn an_unreachable_peer_is_named_with_the_reason_to_both_sides() {
-    let mut job = Job::<Node>::on(routers("self", 2), Options::default());
+    let mut job = Job::<Node>::on(open_transports("self", 2), Options::default());
     let (send, receive) = (job.send(0, 1, 0, b"x"), job.receive(1, 0, 0, 1));
     let sentence = cause(&mut job, 0, send);
     assert!(sentence.starts_with("rank 1 is unreachable") && sentence.contains("mtl_rustmx_transports"), "{sentence}");
@@ -136,8 +136,9 @@ fn damaged_frames_harm_only_their_senders_traffic() {
         }
         job.expect(bystander, 2, 77, &message);
         let sender = job.engine(0).peer(rustmx_transport::PeerName(1));
-        failures +=
-            usize::from(job.engine(0).failure(sender).is_some_and(|sentence| sentence.starts_with("rank 1 sent")));
+        failures += usize::from(
+            job.engine(0).peers().failure(sender).is_some_and(|sentence| sentence.starts_with("rank 1 sent")),
+        );
     }
     assert!(failures > 100, "only {failures} runs noticed the damage");
 }

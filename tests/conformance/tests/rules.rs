@@ -1,34 +1,34 @@
 //! Every rule on each transport that needs no card.
 
-use rustmx::internal::Router;
 use rustmx_conformance::network::{End, Shared};
-use rustmx_conformance::{Fabric, every_rule, routers};
+use rustmx_conformance::{Medium, every_rule, open_transports};
+use rustmx_fabric::Transports;
 
 struct Loopback;
 
-impl Fabric for Loopback {
-    type Transport = Router;
+impl Medium for Loopback {
+    type Transport = Transports;
     const ALONE: bool = true;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("self", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("self", ranks)
     }
 }
 
 struct Shm;
 
-impl Fabric for Shm {
-    type Transport = Router;
+impl Medium for Shm {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("shm", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("shm", ranks)
     }
 }
 
 /// The seed also chooses when the network reads.
 struct Simulated<const SEED: u64>;
 
-impl<const SEED: u64> Fabric for Simulated<SEED> {
+impl<const SEED: u64> Medium for Simulated<SEED> {
     type Transport = End;
 
     fn open(ranks: usize) -> Vec<End> {

@@ -4,19 +4,20 @@ use std::io::{self, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
-use rustmx::Settings;
-use rustmx::internal::{Place, Router};
-use rustmx_conformance::{ANY_SOURCE, Fabric, Job, Names, routers};
-use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, WIRE_VERSION};
+use rustmx_conformance::{ANY_SOURCE, Job, Medium, Names, open_transports};
+use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome};
+use rustmx_fabric::address::WIRE_VERSION;
+use rustmx_fabric::{Place, Transports};
+use rustmx_settings::Settings;
 use rustmx_transport::{PeerId, PeerName, Transport};
 
 struct Node;
 
-impl Fabric for Node {
-    type Transport = Router;
+impl Medium for Node {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
-        routers("shm", ranks)
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("shm", ranks)
     }
 }
 
@@ -29,7 +30,7 @@ fn die_mid_frame() {
     io::stdin().read_to_end(&mut address).unwrap();
     let mut settings = Settings::default();
     settings.set("transports", "shm").unwrap();
-    let mut router = Router::open(&settings, &Place::new(PeerName(2), "here", 3)).unwrap();
+    let mut router = Transports::open(&settings.fabric, &Place::new(PeerName(2), "here", 3)).unwrap();
     router.connect(PeerId(0), PeerName(0), &address).unwrap();
     let _ = router.send_with(PeerId(0), 2000, |frame| {
         frame[..1000].fill(0xee);
@@ -48,7 +49,7 @@ fn a_sender_killed_while_it_fills_a_frame_does_not_block_the_inbox() {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.arg("a_sender_killed").env(VICTIM, "1").stdin(Stdio::piped()).stdout(Stdio::null());
     let mut victim = command.spawn().unwrap();
-    victim.stdin.take().unwrap().write_all(&job.engine(0).transport().address()).unwrap();
+    victim.stdin.take().unwrap().write_all(&job.engine(0).address()).unwrap();
     assert_eq!(victim.wait().unwrap().signal(), Some(libc::SIGKILL));
 
     // A receiver that waits for nobody in particular looks for abandoned frames only now and then.
@@ -64,7 +65,7 @@ fn a_sender_killed_while_it_fills_a_frame_does_not_block_the_inbox() {
 
 #[test]
 fn a_peer_of_another_wire_version_fails_alone() {
-    let mut ends = routers("shm", 3);
+    let mut ends = open_transports("shm", 3);
     let mut addresses: Vec<_> = ends.iter().map(Transport::address).collect();
     addresses[1][0] = WIRE_VERSION + 1;
     let mut engine = Engine::new(ends.remove(0), Box::new(Names(addresses.into())), Options::default());
@@ -76,6 +77,6 @@ fn a_peer_of_another_wire_version_fails_alone() {
     };
     let (Outcome::Failed(peer), Outcome::Sent) = (send_to(1), send_to(2)) else { panic!("only rank 1 should fail") };
     let expected = format!("rank 1 is unreachable: it speaks wire version {} and we speak", WIRE_VERSION + 1);
-    let sentence = engine.failure(peer).unwrap();
+    let sentence = engine.peers().failure(peer).unwrap();
     assert!(sentence.starts_with(&expected) && sentence.contains("install one release"), "{sentence}");
 }

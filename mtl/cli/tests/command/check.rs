@@ -74,7 +74,7 @@ fn what_was_asked_for_must_be_checked() {
 }
 
 #[test]
-fn workers_have_no_socket_and_end_with_their_leader() {
+fn workers_have_no_network_socket_and_end_with_their_leader() {
     let arguments = "perf --time 50 --timeout 200 --set transports=shm --set verbose=1";
     let mut leader = Command::new(RUSTMX).args(arguments.split(' ')).stderr(Stdio::piped()).spawn().unwrap();
     let mut remarks = BufReader::new(leader.stderr.take().unwrap()).lines();
@@ -82,8 +82,11 @@ fn workers_have_no_socket_and_end_with_their_leader() {
     let workers = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", leader.id())).unwrap();
     let files = workers.split_whitespace().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap());
     let files: Vec<_> = files.filter_map(|file| file.unwrap().path().read_link().ok()).collect();
+    let local_sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
     leader.kill().and_then(|()| leader.wait()).unwrap();
-    assert!(files.len() >= 6 && files.iter().all(|file| !file.to_string_lossy().starts_with("socket:")), "{files:?}");
+    let mut sockets = files.iter().filter_map(|file| file.to_str()?.strip_prefix("socket:[")?.strip_suffix(']'));
+    let is_local = |inode| local_sockets.split_whitespace().any(|word| word == inode);
+    assert!(files.len() >= 6 && sockets.all(is_local), "{files:?}");
 
     let start = Instant::now();
     // A process that has ended has no command line, even before it is reaped.

@@ -1,6 +1,6 @@
 use std::env::consts::ARCH;
 
-use rustmx::internal::SETTINGS;
+use rustmx_settings::SETTINGS;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::{command, fields, finish, run};

@@ -2,6 +2,9 @@
 
 use super::Pattern;
 
+/// Comparing this many entries costs about as much as indexing one and finding it again.
+pub const SHALLOW: usize = 8;
+
 pub const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]

@@ -13,9 +13,6 @@ pub use pattern::{Envelope, MAX_CONTEXT, Pattern, is_collective};
 use posted::{PostedIndex, PostedQueue};
 use unexpected::{UnexpectedIndex, UnexpectedQueue};
 
-/// Comparing this many entries costs about as much as indexing one and finding it again.
-const SHALLOW: usize = 8;
-
 #[derive(Default)]
 struct Context {
     posted: PostedQueue,

@@ -1,8 +1,7 @@
 //! Receives that wait for a message.
 
-use super::chains::{Chains, List, NONE, Node, Nodes};
-use super::pattern::{KINDS, Kind};
-use super::{Envelope, Pattern, SHALLOW};
+use super::chains::{Chains, List, NONE, Node, Nodes, SHALLOW};
+use super::pattern::{Envelope, KINDS, Kind, Pattern};
 
 /// One context's receives. The indexed ones are all older than the recent ones.
 #[derive(Default)]

@@ -1,8 +1,7 @@
 //! Messages that wait for a receive.
 
-use super::chains::{Chains, List, NONE, Node, Nodes};
-use super::pattern::{KINDS, Kind};
-use super::{Envelope, Pattern, SHALLOW};
+use super::chains::{Chains, List, NONE, Node, Nodes, SHALLOW};
+use super::pattern::{Envelope, KINDS, Kind, Pattern};
 use crate::slab::KEPT_ENTRIES;
 
 /// One context's messages, in order of arrival.

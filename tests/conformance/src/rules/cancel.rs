@@ -3,17 +3,17 @@
 use rustmx_engine::{Mode, Outcome};
 
 use super::CLASSES;
-use crate::{ANY_SOURCE, Fabric, Job, pattern_bytes};
+use crate::{ANY_SOURCE, Job, Medium, pattern_bytes};
 
-fn synchronous_job<F: Fabric>() -> Job<F> {
+fn synchronous_job<M: Medium>() -> Job<M> {
     let mut job = Job::new(2);
     job.mode = Mode::Synchronous;
     job
 }
 
-pub fn a_cancelled_receive_takes_nothing<F: Fabric>() {
+pub fn a_cancelled_receive_takes_nothing<M: Medium>() {
     for depth in [2, 100] {
-        let mut job = Job::<F>::new(2);
+        let mut job = Job::<M>::new(2);
         let mut receives: Vec<_> = (0..depth).map(|_| job.receive(1, ANY_SOURCE, 0, 1)).collect();
         let kept = receives.remove(depth / 2);
         for receive in receives {
@@ -25,8 +25,8 @@ pub fn a_cancelled_receive_takes_nothing<F: Fabric>() {
     }
 }
 
-pub fn a_matched_receive_is_not_cancelled<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn a_matched_receive_is_not_cancelled<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     for len in CLASSES {
         let message = pattern_bytes(len, len);
         job.send(0, 1, 0, &message);
@@ -37,8 +37,8 @@ pub fn a_matched_receive_is_not_cancelled<F: Fabric>() {
     }
 }
 
-pub fn an_unmatched_send_is_cancelled<F: Fabric>() {
-    let mut job = synchronous_job::<F>();
+pub fn an_unmatched_send_is_cancelled<M: Medium>() {
+    let mut job = synchronous_job::<M>();
     let cases = CLASSES.map(|len| (Mode::Synchronous, len)).into_iter().chain([(Mode::Standard, 2 << 20)]);
     for ((mode, len), arrived) in cases.flat_map(|case| [(case, false), (case, true)]) {
         job.mode = mode;
@@ -47,7 +47,7 @@ pub fn an_unmatched_send_is_cancelled<F: Fabric>() {
             job.run_until_quiet();
         }
         job.cancel(send);
-        if F::ALONE {
+        if M::ALONE {
             assert_eq!(job.outcome(send), Some(Outcome::Cancelled), "a send to self is cancelled at once");
         }
         assert_eq!(job.wait(send), Outcome::Cancelled);
@@ -57,8 +57,8 @@ pub fn an_unmatched_send_is_cancelled<F: Fabric>() {
     }
 }
 
-pub fn a_claimed_send_is_not_cancelled<F: Fabric>() {
-    let mut job = synchronous_job::<F>();
+pub fn a_claimed_send_is_not_cancelled<M: Medium>() {
+    let mut job = synchronous_job::<M>();
     for len in CLASSES {
         let message = pattern_bytes(len, len);
         let send = job.send(0, 1, 0, &message);
@@ -72,8 +72,8 @@ pub fn a_claimed_send_is_not_cancelled<F: Fabric>() {
     }
 }
 
-pub fn a_send_to_a_closed_context_is_cancelled<F: Fabric>() {
-    let mut job = synchronous_job::<F>();
+pub fn a_send_to_a_closed_context_is_cancelled<M: Medium>() {
+    let mut job = synchronous_job::<M>();
     let before = job.send(0, 1, 0, b"before");
     job.run_until_quiet();
     job.engine(1).close_context(0);
@@ -85,8 +85,8 @@ pub fn a_send_to_a_closed_context_is_cancelled<F: Fabric>() {
     }
 }
 
-pub fn a_race_of_cancel_and_match_has_one_winner<F: Fabric>() {
-    let mut job = synchronous_job::<F>();
+pub fn a_race_of_cancel_and_match_has_one_winner<M: Medium>() {
+    let mut job = synchronous_job::<M>();
     for (len, head_start) in CLASSES.into_iter().flat_map(|len| (0..4).map(move |polls| (len, polls))) {
         let message = pattern_bytes(len, head_start);
         let send = job.send(0, 1, 0, &message);

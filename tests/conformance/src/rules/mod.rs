@@ -8,11 +8,11 @@ pub mod payload;
 /// A length in each protocol of every transport.
 const CLASSES: [usize; 7] = [0, 8, 200, 3000, 20_000, 70_000, 1_100_000];
 
-/// Makes a module of tests that run every rule on `$fabric`.
+/// Makes a module of tests that run every rule on `$medium`.
 #[macro_export]
 macro_rules! every_rule {
-    ($module:ident: $fabric:ty) => {
-        $crate::every_rule! { $module, $fabric,
+    ($module:ident: $medium:ty) => {
+        $crate::every_rule! { $module, $medium,
             order {
                 wildcard_posted_first_wins exact_posted_first_wins messages_of_all_sizes_keep_their_order
                 any_tag_skips_negative_tags tags_have_all_32_bits contexts_do_not_mix deep_queues_keep_their_order
@@ -34,13 +34,13 @@ macro_rules! every_rule {
             }
         }
     };
-    ($module:ident, $fabric:ty, $($group:ident { $($rule:ident)* })*) => {
+    ($module:ident, $medium:ty, $($group:ident { $($rule:ident)* })*) => {
         mod $module {
             use super::*;
             $($(
                 #[test]
                 fn $rule() {
-                    $crate::rules::$group::$rule::<$fabric>();
+                    $crate::rules::$group::$rule::<$medium>();
                 }
             )*)*
         }

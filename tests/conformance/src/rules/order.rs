@@ -3,10 +3,10 @@
 use rustmx_engine::Status;
 
 use super::CLASSES;
-use crate::{ANY_SOURCE, ANY_TAG, Fabric, Job, pattern_bytes};
+use crate::{ANY_SOURCE, ANY_TAG, Job, Medium, pattern_bytes};
 
-fn posted_order_decides<F: Fabric>(first: (u32, i32), second: (u32, i32)) {
-    let mut job = Job::<F>::new(2);
+fn posted_order_decides<M: Medium>(first: (u32, i32), second: (u32, i32)) {
+    let mut job = Job::<M>::new(2);
     let receives = [first, second].map(|(source, tag)| job.receive(1, source, tag, 9));
     job.send(0, 1, 5, b"first");
     job.send(0, 1, 5, b"second");
@@ -14,18 +14,18 @@ fn posted_order_decides<F: Fabric>(first: (u32, i32), second: (u32, i32)) {
     job.expect(receives[1], 0, 5, b"second");
 }
 
-pub fn wildcard_posted_first_wins<F: Fabric>() {
+pub fn wildcard_posted_first_wins<M: Medium>() {
     for wildcard in [(ANY_SOURCE, 5), (0, ANY_TAG), (ANY_SOURCE, ANY_TAG)] {
-        posted_order_decides::<F>(wildcard, (0, 5));
+        posted_order_decides::<M>(wildcard, (0, 5));
     }
 }
 
-pub fn exact_posted_first_wins<F: Fabric>() {
-    posted_order_decides::<F>((0, 5), (ANY_SOURCE, ANY_TAG));
+pub fn exact_posted_first_wins<M: Medium>() {
+    posted_order_decides::<M>((0, 5), (ANY_SOURCE, ANY_TAG));
 }
 
-pub fn messages_of_all_sizes_keep_their_order<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn messages_of_all_sizes_keep_their_order<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     let lens = CLASSES.iter().rev().chain(&CLASSES);
     let messages: Vec<_> = lens.enumerate().map(|(seed, &len)| pattern_bytes(len, seed)).collect();
     for (tag, message) in (0..).zip(&messages) {
@@ -37,8 +37,8 @@ pub fn messages_of_all_sizes_keep_their_order<F: Fabric>() {
     }
 }
 
-pub fn any_tag_skips_negative_tags<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn any_tag_skips_negative_tags<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     let posted = job.receive(1, 0, ANY_TAG, 9);
     job.send(0, 1, -17, b"internal");
     job.run_until_quiet();
@@ -49,8 +49,8 @@ pub fn any_tag_skips_negative_tags<F: Fabric>() {
     job.expect(internal, 0, -17, b"internal");
 }
 
-pub fn tags_have_all_32_bits<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn tags_have_all_32_bits<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     let tags = [i32::MAX, i32::MAX >> 8, 1 << 23, 0, -i32::MAX, -2];
     for tag in tags {
         job.send(0, 1, tag, &tag.to_le_bytes());
@@ -61,8 +61,8 @@ pub fn tags_have_all_32_bits<F: Fabric>() {
     }
 }
 
-pub fn contexts_do_not_mix<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn contexts_do_not_mix<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     let contexts = [1, 257, 65_537];
     for context in contexts {
         job.context = context;
@@ -75,11 +75,11 @@ pub fn contexts_do_not_mix<F: Fabric>() {
     }
 }
 
-pub fn deep_queues_keep_their_order<F: Fabric>() {
+pub fn deep_queues_keep_their_order<M: Medium>() {
     const TAGS: i32 = 200;
     for receives_first in [true, false] {
-        let mut job = Job::<F>::new(2);
-        let send_all = |job: &mut Job<F>| {
+        let mut job = Job::<M>::new(2);
+        let send_all = |job: &mut Job<M>| {
             for (copy, tag) in (0..2).flat_map(|copy| (0..TAGS).rev().map(move |tag| (copy, tag))) {
                 job.send(0, 1, tag, &[copy]);
             }
@@ -101,8 +101,8 @@ pub fn deep_queues_keep_their_order<F: Fabric>() {
     }
 }
 
-pub fn a_reused_context_starts_empty<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn a_reused_context_starts_empty<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     job.send(0, 1, 0, b"arrives before the close");
     job.run_until_quiet();
     job.engine(1).close_context(0);
@@ -114,8 +114,8 @@ pub fn a_reused_context_starts_empty<F: Fabric>() {
     job.expect(receive, 0, 0, b"new");
 }
 
-pub fn a_probe_leaves_the_message<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn a_probe_leaves_the_message<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     for len in CLASSES {
         let message = pattern_bytes(len, len);
         job.send(0, 1, 3, &message);
@@ -127,8 +127,8 @@ pub fn a_probe_leaves_the_message<F: Fabric>() {
     }
 }
 
-pub fn a_claim_hides_the_message<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn a_claim_hides_the_message<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     for len in CLASSES {
         let message = pattern_bytes(len, len);
         job.send(0, 1, 3, &message);

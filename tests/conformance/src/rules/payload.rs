@@ -3,13 +3,13 @@
 use rustmx_engine::{Mode, Outcome};
 
 use super::CLASSES;
-use crate::{Fabric, Job, pattern_bytes};
+use crate::{Job, Medium, pattern_bytes};
 
 /// Sends `len` bytes into `capacity`. The bits of `way` choose the mode, the two layouts, and who comes first.
-fn transfer<F: Fabric>(job: &mut Job<F>, len: usize, capacity: usize, way: usize) {
+fn transfer<M: Medium>(job: &mut Job<M>, len: usize, capacity: usize, way: usize) {
     let bit = |number: usize| way >> number & 1 == 1;
     let message = pattern_bytes(len, len + way);
-    let post = |job: &mut Job<F>| {
+    let post = |job: &mut Job<M>| {
         job.contiguous = bit(0);
         job.receive(1, 0, 7, capacity)
     };
@@ -24,8 +24,8 @@ fn transfer<F: Fabric>(job: &mut Job<F>, len: usize, capacity: usize, way: usize
     assert_eq!(job.wait(send), Outcome::Sent);
 }
 
-pub fn every_size_arrives_whole<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn every_size_arrives_whole<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     let near_powers = (7..=20).flat_map(|power| [-29, -12, -11, -1, 0, 1].map(|step| ((1 << power) + step) as usize));
     for (count, len) in (0..260).chain(near_powers).enumerate() {
         transfer(&mut job, len, len + 9, count);
@@ -33,8 +33,8 @@ pub fn every_size_arrives_whole<F: Fabric>() {
     }
 }
 
-pub fn truncation_keeps_what_fits_and_the_lane<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn truncation_keeps_what_fits_and_the_lane<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     for len in CLASSES.into_iter().skip(1) {
         for way in 0..16 {
             transfer(&mut job, len, [len - 1, len / 2 + 3, 0][way % 3], way);
@@ -43,8 +43,8 @@ pub fn truncation_keeps_what_fits_and_the_lane<F: Fabric>() {
     }
 }
 
-pub fn a_synchronous_send_waits_for_its_receive<F: Fabric>() {
-    let mut job = Job::<F>::new(2);
+pub fn a_synchronous_send_waits_for_its_receive<M: Medium>() {
+    let mut job = Job::<M>::new(2);
     job.mode = Mode::Synchronous;
     for len in CLASSES {
         let message = pattern_bytes(len, len);

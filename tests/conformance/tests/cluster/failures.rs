@@ -29,7 +29,7 @@ const PROBE_SECONDS: u64 = 6;
 fn await_failure(job: &mut Job<Cluster>, op: Op, deadline: Instant) -> String {
     loop {
         match job.outcome(op) {
-            Some(Outcome::Failed(peer)) => return job.engine(0).failure(peer).unwrap().into(),
+            Some(Outcome::Failed(peer)) => return job.engine(0).peers().failure(peer).unwrap().into(),
             outcome => assert!(outcome.is_none() && Instant::now() < deadline, "{op:?} came to {outcome:?}"),
         }
         (0..2000).for_each(|_| _ = job.engine(0).progress());

@@ -1,9 +1,9 @@
 //! Ranks that each have a node to themselves.
 
-use rustmx::Settings;
-use rustmx::internal::{Place, Router};
-use rustmx_conformance::{Fabric, Job, pattern_bytes};
+use rustmx_conformance::{Job, Medium, pattern_bytes};
 use rustmx_engine::{Options, Outcome};
+use rustmx_fabric::{Place, Transports};
+use rustmx_settings::Settings;
 use rustmx_transport::{PeerId, PeerName, Transport};
 
 #[derive(Clone, Copy)]
@@ -22,15 +22,15 @@ pub fn node(devices: &[usize]) -> Node<'_> {
 }
 
 impl Node<'_> {
-    pub fn open(self, name: u64) -> Router {
+    pub fn open(self, name: u64) -> Transports {
         let mut settings = Settings::default();
         let devices: Vec<_> = self.devices.iter().map(|device| format!("mlx5_{device}")).collect();
         settings.set("devices", &devices.join(",")).unwrap();
         settings.set("transports", self.transports).unwrap();
         settings.set("peer_timeout", self.peer_timeout).unwrap();
         let alone = Place::new(PeerName(name), &format!("node{name}"), self.job_size);
-        Router::open(
-            &settings,
+        Transports::open(
+            &settings.fabric,
             &Place { local_rank: self.local_rank, local_size: self.local_size, spans_nodes: true, ..alone },
         )
         .unwrap()
@@ -39,10 +39,10 @@ impl Node<'_> {
 
 pub struct Cluster;
 
-impl Fabric for Cluster {
-    type Transport = Router;
+impl Medium for Cluster {
+    type Transport = Transports;
 
-    fn open(ranks: usize) -> Vec<Router> {
+    fn open(ranks: usize) -> Vec<Transports> {
         (0..ranks as u64).map(|rank| node(&[0]).open(rank)).collect()
     }
 }
@@ -62,8 +62,8 @@ pub fn pass(job: &mut Job<Cluster>, from: u32, to: u32, len: usize) {
 /// The transport by which two nodes reach each other, or else the first one's reason.
 pub fn lane(one: Node, other: Node) -> Result<&'static str, String> {
     let (mut one, mut other) = (one.open(0), other.open(1));
-    let there = one.connect(PeerId(0), PeerName(1), &other.address()).map(|route| route.transport);
-    let back = other.connect(PeerId(0), PeerName(0), &one.address()).map(|route| route.transport);
+    let there = one.connect(PeerId(0), PeerName(1), &other.address()).map(|lane| lane.transport);
+    let back = other.connect(PeerId(0), PeerName(0), &one.address()).map(|lane| lane.transport);
     assert_eq!(there.as_ref().ok(), back.as_ref().ok(), "the ends disagree");
     there.map_err(|reason| reason.0)
 }

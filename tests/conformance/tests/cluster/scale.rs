@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rustmx::internal::Router;
 use rustmx_conformance::Names;
 use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, Pattern};
-use rustmx_transport::{Directory, Lane, PeerId, PeerName, SendError, Sink, Transport, Unreachable};
+use rustmx_fabric::Directory;
+use rustmx_fabric::Transports;
+use rustmx_transport::{Lane, PeerId, PeerName, SendError, Sink, Transport, Unreachable};
 
 use crate::heap;
 use crate::model::counter;
@@ -48,7 +49,7 @@ impl Directory for Multitude {
 }
 
 /// Connects for real, but drops frames, since nobody is there to answer them.
-struct Muted(Router);
+struct Muted(Transports);
 
 impl Transport for Muted {
     fn address(&self) -> Vec<u8> {
@@ -83,7 +84,7 @@ fn on_the_card() -> [usize; 2] {
 }
 
 /// Each rank sends to those that are `distances` ahead of it, and hears from them. Then all idle.
-fn talk(ranks: &mut [Engine<Router, Vec<u8>>], distances: std::ops::Range<usize>) {
+fn talk(ranks: &mut [Engine<Transports, Vec<u8>>], distances: std::ops::Range<usize>) {
     let (size, start) = (ranks.len(), Instant::now());
     for distance in distances {
         for (rank, engine) in ranks.iter_mut().enumerate() {
@@ -159,10 +160,10 @@ model_tests! {
     fn a_peer_that_has_gone_idle_after_real_traffic_costs_no_more() {
         const RANKS: usize = 29;
         for (service, devices) in SERVICES {
-            let routers: Vec<_> = (0..RANKS as u64).map(|rank| Node { job_size: 100_000, ..node(devices) }.open(rank)).collect();
-            let names = Names(Arc::new(routers.iter().map(Transport::address).collect()));
+            let open_transports: Vec<_> = (0..RANKS as u64).map(|rank| Node { job_size: 100_000, ..node(devices) }.open(rank)).collect();
+            let names = Names(Arc::new(open_transports.iter().map(Transport::address).collect()));
             let engine = |router| Engine::new(router, Box::new(names.clone()), Options::default());
-            let mut ranks: Vec<_> = routers.into_iter().map(engine).collect();
+            let mut ranks: Vec<_> = open_transports.into_iter().map(engine).collect();
             ranks.iter_mut().for_each(|engine| engine.open_context(0, Box::new(rustmx_conformance::World { rank: 0, size: 0 })));
             // Eight peers, one for each DC initiator, bring up what any number of them need only once.
             talk(&mut ranks, 1..5);

@@ -184,7 +184,7 @@ model_tests! {
         let doomed = job.send(0, 1, 0, b"x");
         pass(&mut job, 0, 2, MIB);
         let Outcome::Failed(peer) = job.wait(doomed) else { panic!("it was sent") };
-        let cause = job.engine(0).failure(peer).unwrap();
+        let cause = job.engine(0).peers().failure(peer).unwrap();
         assert!(cause.contains("on mlx5_0:1 and mlx5_1:1: it does not answer for 2 s"), "{cause}");
     }
 
@@ -193,7 +193,7 @@ model_tests! {
         let mut job = job(&two_by_two("auto", [0, 0]));
         let doomed = job.send(0, 1, 0, b"x");
         let Outcome::Failed(peer) = job.wait(doomed) else { panic!("it was sent") };
-        let reason = job.engine(0).failure(peer).unwrap();
+        let reason = job.engine(0).peers().failure(peer).unwrap();
         assert!(reason.contains("cannot find a route to 198.18."), "{reason}");
     }
 

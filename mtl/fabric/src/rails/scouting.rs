@@ -2,72 +2,29 @@
 
 use std::time::Instant;
 
-use hashbrown::HashMap;
-use rustmx_rdma::{Kind, Listing, Scout, TICK, Verdict};
+use rustmx_rdma::{Kind, Listing, TICK, Verdict};
 use rustmx_transport::{Lane, PeerId, PeerName, Sink, Transport};
 use smallvec::SmallVec;
 
 use crate::address::Entry;
-use crate::inquiry::Inquiry;
-use crate::pairing::{End, Pair, rank};
-use crate::plans::Rail;
-use crate::ports::MOST_RAILS;
 use crate::rails::Rails;
-
-pub struct Scouting {
-    scout: Option<Scout>,
-    searches: HashMap<PeerId, Search>,
-    last_tick: Instant,
-    warned: bool,
-}
-
-/// A peer whose rails are not all settled.
-struct Search {
-    name: PeerName,
-    theirs: Vec<Listing>,
-    inquiry: Inquiry,
-    /// The lane that the addresses suggested.
-    best: Pair,
-    /// Why the kernel last found no route.
-    refusal: Option<String>,
-    /// The peer has failed.
-    abandoned: bool,
-}
-
-impl Scouting {
-    pub fn new(scout: Option<Scout>) -> Self {
-        Self { scout, searches: HashMap::new(), last_tick: Instant::now(), warned: false }
-    }
-
-    #[inline]
-    pub fn is_busy(&self) -> bool {
-        !self.searches.is_empty()
-    }
-
-    pub fn is_searching(&self, peer: PeerId) -> bool {
-        self.searches.contains_key(&peer)
-    }
-
-    pub fn holds_reads(&self, peer: PeerId) -> bool {
-        self.searches.get(&peer).is_some_and(|search| search.inquiry.holds_reads())
-    }
-
-    pub fn abandon(&mut self, peer: PeerId) {
-        self.searches.entry(peer).and_modify(|search| search.abandoned = true);
-    }
-}
+use crate::rails::inquiry::Inquiry;
+use crate::rails::pairing::{End, Pair, rank};
+use crate::rails::plans::Rail;
+use crate::rails::ports::MOST_RAILS;
+use crate::rails::search::{Scouting, Search};
 
 impl Rails {
     /// Returns how to use the lane, which may not be settled yet, or why there is none.
-    pub fn connect(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Lane, String> {
+    pub fn find_rails(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Lane, String> {
         let kind_of = |title| Kind::ALL.into_iter().find(|kind| kind.name() == title);
         let listed = entries.iter().filter_map(|&(title, bytes)| Some((kind_of(title)?, Listing::parse(bytes))));
         let (kinds, theirs): (Vec<_>, Vec<_>) = listed.unzip();
         let theirs = theirs.into_iter().collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?;
-        let our_ends: Vec<_> = self.endpoints.iter().map(|endpoint| End::from(&endpoint.listing)).collect();
+        let our_ends: Vec<_> = self.interfaces.iter().map(|interface| End::from(&interface.listing)).collect();
         let their_ends: Vec<_> = theirs.iter().map(End::from).collect();
         let pairs = rank(&our_ends, &their_ends, self.name <= name, |our, their| {
-            self.endpoints[our].listing.reach(&theirs[their]).ok()
+            self.interfaces[our].listing.reach(&theirs[their]).ok()
         });
         let &best = pairs.first().ok_or_else(|| self.why_no_pair(&kinds, &theirs))?;
         let mut inquiry = Inquiry::new(&pairs);
@@ -82,12 +39,15 @@ impl Rails {
         }
         let mut search = Search { name, theirs, inquiry, best, refusal: None, abandoned: false };
         self.pursue(peer, &mut search)?;
-        let route = self.lane_route(peer, &search).unwrap_or_else(|| {
+        let lane = self.settled_lane(peer, &search).unwrap_or_else(|| {
             // Whichever pair becomes the lane must carry the frames that are cut to this.
-            pairs.iter().map(|&pair| self.route_of(pair, &search)).fold(self.route_of(best, &search), |route, other| {
-                let frame_limit = route.frame_limit.min(other.frame_limit);
-                Lane { frame_limit, min_piece: route.min_piece.min(frame_limit), ..route }
-            })
+            pairs.iter().map(|&pair| self.lane_over(pair, &search)).fold(
+                self.lane_over(best, &search),
+                |lane, other| {
+                    let frame_limit = lane.frame_limit.min(other.frame_limit);
+                    Lane { frame_limit, min_piece: lane.min_piece.min(frame_limit), ..lane }
+                },
+            )
         });
         if !search.inquiry.is_over() {
             if !self.scouting.is_busy() {
@@ -95,7 +55,7 @@ impl Rails {
             }
             self.scouting.searches.insert(peer, search);
         }
-        Ok(route)
+        Ok(lane)
     }
 
     /// The pairs that are alive or may yet serve, the lane first.
@@ -106,16 +66,16 @@ impl Rails {
         alive.chain(hoped.into_iter().skip(rails.len())).collect()
     }
 
-    fn route_of(&self, pair: Pair, search: &Search) -> Lane {
-        self.endpoints[usize::from(pair.ours)].rdma.lane_to(&search.theirs[usize::from(pair.theirs)])
+    fn lane_over(&self, pair: Pair, search: &Search) -> Lane {
+        self.interfaces[usize::from(pair.ours)].rdma.lane_to(&search.theirs[usize::from(pair.theirs)])
     }
 
-    fn lane_route(&self, peer: PeerId, search: &Search) -> Option<Lane> {
-        self.plans.of(peer).first().map(|lane| self.route_of(lane.pair, search))
+    fn settled_lane(&self, peer: PeerId, search: &Search) -> Option<Lane> {
+        self.plans.of(peer).first().map(|lane| self.lane_over(lane.pair, search))
     }
 
     fn port_of(&self, pair: Pair) -> usize {
-        self.endpoints[usize::from(pair.ours)].port_index
+        self.interfaces[usize::from(pair.ours)].port_index
     }
 
     /// Sends the requests that are due, and connects the rails that are settled. An error fails the peer.
@@ -138,7 +98,7 @@ impl Rails {
         for pair in search.inquiry.settled().into_iter().skip(self.plans.of(peer).len()) {
             self.warm(pair.ours.into());
             let address = search.theirs[usize::from(pair.theirs)].address();
-            let connected = self.endpoints[usize::from(pair.ours)].rdma.connect(peer, search.name, address);
+            let connected = self.interfaces[usize::from(pair.ours)].rdma.connect(peer, search.name, address);
             let is_alive = connected.is_ok();
             if self.plans.of(peer).is_empty() {
                 connected.map_err(|reason| reason.0)?;
@@ -150,7 +110,7 @@ impl Rails {
     }
 
     fn report_detour(&mut self, best: Pair, lane: Pair) {
-        let [best_port, port] = [best, lane].map(|pair| &self.endpoints[usize::from(pair.ours)].port);
+        let [best_port, port] = [best, lane].map(|pair| &self.interfaces[usize::from(pair.ours)].port);
         if lane.mbps < best.mbps && lane.tier > 0 && !std::mem::replace(&mut self.scouting.warned, true) {
             tracing::warn!(
                 "{best_port} does not reach every peer's fast port, so some messages go over {port}, at {} Gb/s. \
@@ -204,8 +164,8 @@ impl Rails {
             }
         }
         let pursued = self.pursue(peer, &mut search);
-        if let Some(route) = self.lane_route(peer, &search).filter(|_| rails == 0) {
-            sink.lane_settled(peer, route);
+        if let Some(lane) = self.settled_lane(peer, &search).filter(|_| rails == 0) {
+            sink.lane_settled(peer, lane);
         }
         match pursued {
             Err(cause) => sink.peer_failed(peer, cause),
@@ -219,22 +179,19 @@ impl Rails {
     }
 
     fn on_every_port(&self, cause: &str) -> String {
-        let mut ports: Vec<_> = self.endpoints.iter().map(|endpoint| &*endpoint.port).collect();
+        let mut ports: Vec<_> = self.interfaces.iter().map(|interface| &*interface.port).collect();
         ports.sort_unstable();
         ports.dedup();
         format!("on {}: {cause}", ports.join(" and "))
     }
 
     fn why_no_pair(&self, kinds: &[Kind], theirs: &[Listing]) -> String {
-        if theirs.is_empty() {
-            return "it has opened no RDMA transport; run `rustmx info` on its node to see why".into();
-        }
-        let refusal = self.endpoints.iter().find_map(|endpoint| {
-            endpoint.listing.reach(theirs.iter().find(|their| their.service() == endpoint.listing.service())?).err()
+        let refusal = self.interfaces.iter().find_map(|interface| {
+            interface.listing.reach(theirs.iter().find(|their| their.service() == interface.listing.service())?).err()
         });
         refusal.map(|refusal| refusal.to_string()).unwrap_or_else(|| {
             let list = |kinds: &[Kind]| kinds.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
-            let ours: Vec<_> = self.endpoints.iter().map(|endpoint| endpoint.rdma.kind()).collect();
+            let ours: Vec<_> = self.interfaces.iter().map(|interface| interface.rdma.kind()).collect();
             let (theirs, ours) = (list(kinds), list(&ours));
             format!("it has {theirs} and we have {ours}; give both a service in common with mtl_rustmx_transports")
         })

@@ -2,12 +2,12 @@
 //!
 //! A pair is ruled out only by staying silent while the peer replies on another, so a peer that is stopped or slow
 //! loses none. Each end asks for itself and so finds the same pairs. If one of them should miss a pair, frames still
-//! arrive, since each way has its own lane, and reads still work, since a key names its endpoint.
+//! arrive, since each way has its own lane, and reads still work, since a key names its interface.
 
 use smallvec::SmallVec;
 
-use crate::pairing::{Pair, choose};
-use crate::ports::MOST_RAILS;
+use crate::rails::pairing::{Pair, choose};
+use crate::rails::ports::MOST_RAILS;
 
 /// Rounds that a pair must miss while the peer replies on another. They take 0.3 s, which outlasts a burst of losses.
 const MISSES: u8 = 8;
@@ -123,7 +123,7 @@ impl Inquiry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pairing::tests::two_by_two;
+    use crate::rails::pairing::tests::two_by_two;
 
     /// Runs it for up to `ticks`, on a network that echoes where `works` says so. Returns the ticks that it took.
     fn run(inquiry: &mut Inquiry, ticks: u32, mut works: impl FnMut(Pair) -> bool) -> Option<u32> {

@@ -1,6 +1,6 @@
-//! The manual's table of settings is generated. `UPDATE_EXPECT=1 cargo test -p rustmx --test manual` rewrites it.
+//! The manual's table of settings is generated. `UPDATE_EXPECT=1 cargo test -p rustmx-settings --test manual` rewrites it.
 
-use rustmx::internal::SETTINGS;
+use rustmx_settings::SETTINGS;
 
 #[test]
 fn the_manual_lists_every_setting() {

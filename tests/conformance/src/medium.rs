@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use rustmx::Settings;
-use rustmx::internal::{Place, Router};
 use rustmx_engine::Group;
-use rustmx_transport::{Directory, PeerName, Transport, Unreachable};
+use rustmx_fabric::Directory;
+use rustmx_fabric::{Place, Transports};
+use rustmx_settings::Settings;
+use rustmx_transport::{PeerName, Transport, Unreachable};
 
-pub trait Fabric {
+pub trait Medium {
     type Transport: Transport;
     /// Whether every rank of a job is one engine, sending to itself.
     const ALONE: bool = false;
@@ -17,11 +18,11 @@ pub trait Fabric {
 }
 
 /// The product's own transports, as `mtl_rustmx_transports` would choose them.
-pub fn routers(transports: &str, ranks: usize) -> Vec<Router> {
+pub fn open_transports(transports: &str, ranks: usize) -> Vec<Transports> {
     let mut settings = Settings::default();
     settings.set("transports", transports).unwrap();
     let place = |rank| Place { local_rank: rank, ..Place::new(PeerName(rank as u64), "here", ranks) };
-    (0..ranks).map(|rank| Router::open(&settings, &place(rank)).unwrap()).collect()
+    (0..ranks).map(|rank| Transports::open(&settings.fabric, &place(rank)).unwrap()).collect()
 }
 
 /// Every rank's address, by rank.

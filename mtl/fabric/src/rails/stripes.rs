@@ -1,75 +1,24 @@
 //! Spreads a long remote read over the rails to its peer, and reissues a part whose rail fails.
 #![allow(unsafe_code)]
 
-use hashbrown::HashMap;
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, RemoteMemory, Sink, Transport};
-use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::plans::Rail;
-use crate::ports::MOST_RAILS;
 use crate::rails::Rails;
+use crate::rails::parts::{Keys, Part, Read};
+use crate::rails::ports::MOST_RAILS;
 
 /// A shorter part would spend longer on its registration and its round trip than it saves.
 const SHORTEST_PART: usize = 128 << 10;
 /// Parts begin on page boundaries of the message, so two cards seldom write to one page.
 const PART_STEP: usize = 4096;
 
-#[derive(Default)]
-pub struct Stripes {
-    /// The endpoints on which each region is exposed.
-    exposures: Slab<SmallVec<[(usize, Exposure); MOST_RAILS]>>,
-    reads: Slab<Read>,
-    parts: Slab<Part>,
-    news: Vec<(usize, Result<(), ReadFailed>)>,
-    /// Reads that wait for their peer's rails to be settled, each as one part.
-    held: HashMap<PeerId, Vec<Part>>,
-}
-
-/// Each with the number of the peer's endpoint that made it.
-type Keys = SmallVec<[(u8, RemoteKey); MOST_RAILS]>;
-
-struct Read {
-    peer: PeerId,
-    token: ReadToken,
-    /// A key is removed when a part fails with it.
-    keys: Keys,
-    unfinished: usize,
-    result: Result<(), ReadFailed>,
-}
-
-impl Read {
-    fn key_for(&self, rail: &Rail) -> Option<&[u8]> {
-        self.keys.iter().find(|(endpoint, _)| *endpoint == rail.pair.theirs).map(|(_, key)| &key[..])
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Part {
-    read: usize,
-    /// Its place in the peer's plan.
-    rail: usize,
-    offset: usize,
-    into: Region,
-}
-
-impl Stripes {
-    #[inline]
-    pub fn has_news(&self) -> bool {
-        !self.news.is_empty()
-    }
-
-    pub fn note(&mut self, part: ReadToken, result: Result<(), ReadFailed>) {
-        self.news.push((part.0 as usize, result));
-    }
-}
-
-/// A key is one for each endpoint, each behind the endpoint's number and its own length.
+/// A key is one for each interface, each behind the interface's number and its own length.
 fn split_key(mut bytes: &[u8]) -> Option<Keys> {
     let mut keys = Keys::new();
-    while let [endpoint, len, rest @ ..] = bytes {
+    while let [interface, len, rest @ ..] = bytes {
         let (own, rest) = rest.split_at_checked((*len).into())?;
-        keys.push((*endpoint, own.into()));
+        keys.push((*interface, own.into()));
         bytes = rest;
     }
     (bytes.is_empty() && keys.len() <= MOST_RAILS).then_some(keys)
@@ -90,15 +39,13 @@ fn shares(len: usize, rates: &[u32]) -> impl Iterator<Item = usize> {
     })
 }
 
-impl Rails {
-    /// # Safety
-    /// As for `Transport::expose`.
-    pub unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
-        // No offer can leave yet, and the engine asks again when one can.
-        self.lane(reader).ok()?;
+impl RemoteMemory for Rails {
+    unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        // No offer can leave yet, and the client asks again when one can.
+        self.carrier(reader).ok()?;
         let (mut exposures, mut key) = (SmallVec::new(), RemoteKey::new());
         for pair in self.likely_pairs(reader).into_iter().take((region.len / SHORTEST_PART).max(1)) {
-            let remote = self.endpoints[usize::from(pair.ours)].rdma.remote_memory();
+            let remote = self.interfaces[usize::from(pair.ours)].rdma.remote_memory();
             // SAFETY: the caller's promise.
             if let Some((exposure, own)) = remote.and_then(|remote| unsafe { remote.expose(reader, region) }) {
                 key.extend([pair.ours, own.len() as u8]);
@@ -109,21 +56,15 @@ impl Rails {
         (!exposures.is_empty()).then(|| (Exposure(self.stripes.exposures.insert(exposures) as u64), key))
     }
 
-    /// `end` withdraws or revokes it on each rail.
-    pub fn end_exposure(
-        &mut self,
-        reader: PeerId,
-        exposure: Exposure,
-        end: fn(&mut dyn RemoteMemory, PeerId, Exposure),
-    ) {
-        for (endpoint, exposure) in self.stripes.exposures.remove(exposure.0 as usize) {
-            end(self.endpoints[endpoint].rdma.remote_memory().expect("it made the exposure"), reader, exposure);
-        }
+    fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
+        self.end_exposure(exposure, |remote, exposure| remote.withdraw(reader, exposure));
     }
 
-    /// # Safety
-    /// As for `Transport::read`.
-    pub unsafe fn read(
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        self.end_exposure(exposure, |remote, exposure| remote.revoke(reader, exposure));
+    }
+
+    unsafe fn read(
         &mut self,
         peer: PeerId,
         key: &[u8],
@@ -139,6 +80,15 @@ impl Rails {
             return Ok(());
         }
         self.start(whole).map_err(|_| ReadFailed)
+    }
+}
+
+impl Rails {
+    /// `end` withdraws or revokes it on each rail.
+    fn end_exposure(&mut self, exposure: Exposure, end: impl Fn(&mut dyn RemoteMemory, Exposure)) {
+        for (interface, exposure) in self.stripes.exposures.remove(exposure.0 as usize) {
+            end(self.interfaces[interface].rdma.remote_memory().expect("it made the exposure"), exposure);
+        }
     }
 
     /// Returns how many have failed to start.
@@ -174,16 +124,13 @@ impl Rails {
     fn issue(&mut self, part: Part) {
         let token = ReadToken(self.stripes.parts.insert(part) as u64);
         let rail = self.plans.of(self.stripes.reads[part.read].peer)[part.rail];
-        self.warm(rail.endpoint());
+        self.warm(rail.interface());
         let read = &self.stripes.reads[part.read];
-        let (rdma, key) = (&mut self.endpoints[rail.endpoint()].rdma, read.key_for(&rail).expect("a usable rail"));
+        let (rdma, key) = (&mut self.interfaces[rail.interface()].rdma, read.key_for(&rail).expect("a usable rail"));
+        let remote = rdma.remote_memory().expect("an interface with a key reads");
         // SAFETY: the parts divide the target that `read` was lent, each is in flight on one rail at a time, and the
         // read is reported only when none is.
-        if let Err(failure) = rdma
-            .remote_memory()
-            .ok_or(ReadFailed)
-            .and_then(|remote| unsafe { remote.read(read.peer, key, part.offset, part.into, token) })
-        {
+        if let Err(failure) = unsafe { remote.read(read.peer, key, part.offset, part.into, token) } {
             self.stripes.note(token, Err(failure));
         }
     }
@@ -195,7 +142,7 @@ impl Rails {
             if result.is_err() {
                 let read = &mut self.stripes.reads[part.read];
                 let theirs = self.plans.of(read.peer)[part.rail].pair.theirs;
-                read.keys.retain(|(endpoint, _)| *endpoint != theirs);
+                read.keys.retain(|(interface, _)| *interface != theirs);
                 if let Some(&rail) = self.usable_rails(part.read).first() {
                     self.issue(Part { rail, ..part });
                     continue;
@@ -217,7 +164,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_splits_by_endpoint_or_not_at_all() {
+    fn a_key_splits_by_interface_or_not_at_all() {
         let keys = split_key(&[5, 2, 7, 8, 0, 1, 9]).unwrap();
         assert_eq!(keys[..], [(5, [7, 8][..].into()), (0, [9][..].into())]);
         for bad in [&[0, 3, 7, 8][..], &[0, 1, 9, 4], &[0; 2 * MOST_RAILS + 2]] {

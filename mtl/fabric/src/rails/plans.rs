@@ -5,10 +5,10 @@ use std::num::NonZeroU32;
 use rustmx_transport::{PeerId, PeerTable};
 use smallvec::SmallVec;
 
-use crate::pairing::Pair;
-use crate::ports::MOST_RAILS;
+use crate::rails::pairing::Pair;
+use crate::rails::ports::MOST_RAILS;
 
-/// One of our endpoints, connected to one of a peer's.
+/// One of our interfaces, connected to one of a peer's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rail {
     pub pair: Pair,
@@ -16,7 +16,7 @@ pub struct Rail {
 }
 
 impl Rail {
-    pub fn endpoint(self) -> usize {
+    pub fn interface(self) -> usize {
         self.pair.ours.into()
     }
 }

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 
 use rustmx_rdma::{Kind, Port, PortState, Rdma, Scout, Service};
 
-use crate::router::Place;
-use crate::{Error, Settings};
+use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
 
 /// Up to this many ranks, a queue pair for each peer fits a card's cache, and RC is the fastest service.
 const RC_JOB_LIMIT: usize = 256;
@@ -15,24 +14,24 @@ const RC_NODE_LIMIT: usize = 4096;
 /// A message's key must hold one for each rail, and more ports than this outrun a core's memory bandwidth.
 pub const MOST_RAILS: usize = 4;
 
-/// The endpoints that were opened, best first, and why the first that should have opened did not.
+/// The interfaces that were opened, best first, and why the first that should have opened did not.
 #[derive(Default)]
 pub struct Opened {
     pub ports: Vec<Port>,
     /// Each with its index in `ports`.
-    pub endpoints: Vec<(usize, Rdma)>,
+    pub interfaces: Vec<(usize, Rdma)>,
     pub scout: Option<Scout>,
     pub absences: Vec<String>,
 }
 
 /// The ports that the settings allow and that some allowed transport can use, or else why there are none.
-pub fn usable(settings: &Settings) -> Result<Result<Vec<Port>, String>, Error> {
-    let kinds: Vec<_> = Kind::ALL.into_iter().filter(|kind| settings.allows(kind.name())).collect();
+pub fn usable(options: &Options) -> Opening<Vec<Port>> {
+    let kinds: Vec<_> = Kind::ALL.into_iter().filter(|kind| options.allows(kind.name())).collect();
     if kinds.is_empty() {
-        return Ok(Err("mtl_rustmx_transports leaves it out".into()));
+        return Ok(Err(LEFT_OUT.into()));
     }
-    let ports = match rustmx_rdma::ports(&settings.rdma) {
-        Ok(ports) => named(ports, &settings.devices)?,
+    let ports = match rustmx_rdma::ports(&options.rdma) {
+        Ok(ports) => named(ports, &options.devices)?,
         Err(error) => return Ok(Err(error.to_string())),
     };
     let mut refusals = Vec::new();
@@ -44,7 +43,22 @@ pub fn usable(settings: &Settings) -> Result<Result<Vec<Port>, String>, Error> {
     Ok(if ports.is_empty() { Err(refusals.join("; ")) } else { Ok(ports) })
 }
 
-pub(crate) fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, Error> {
+/// Whether the options leave this node a way to reach others. A wrong one counts, so that opening goes on to report it.
+pub fn has_network(options: &Options) -> bool {
+    usable(options).map_or(true, |ports| ports.is_ok())
+}
+
+/// Every port, and whether the options allow it; or else why there are none.
+pub fn all_ports(options: &Options) -> Opening<Vec<(Port, bool)>> {
+    let all = match rustmx_rdma::ports(&options.rdma) {
+        Ok(all) => all,
+        Err(why) => return Ok(Err(why.to_string())),
+    };
+    let named = named(all.clone(), &options.devices)?;
+    Ok(Ok(all.iter().map(|port| (port.clone(), named.iter().any(|named| named.name() == port.name()))).collect()))
+}
+
+fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, OpenError> {
     let means = |device: &str, port: &Port| {
         let whole_device = port.name().rsplit_once(':').map(|(device, _)| device);
         [Some(port.name()), whole_device].into_iter().flatten().any(|name| name.eq_ignore_ascii_case(device))
@@ -58,7 +72,7 @@ pub(crate) fn named(ports: Vec<Port>, devices: &[String]) -> Result<Vec<Port>, E
         let allowed = format!("this node has no {}; its ports are {}", unknown[0], choices.join(", "));
         // One list may name the cards of several kinds of node.
         if unknown.len() == devices.len() {
-            return Err(Error::BadSetting { name: "devices", value: devices.join(","), allowed });
+            return Err(OpenError::Devices { value: devices.join(","), allowed });
         }
         tracing::warn!("mtl_rustmx_devices: {allowed}");
     }
@@ -116,10 +130,17 @@ fn services(place: &Place) -> ([Service; 3], Option<Service>) {
 }
 
 /// Opens each port's best service, and UD beside it: every card has UD, so any two nodes have a service in common.
-pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
+pub fn open(ports: Vec<Port>, options: &Options, place: &Place) -> Opened {
+    rustmx_rdma::expect_peers(place.job_size.saturating_sub(1));
+    if place.memory_hooks.map(rustmx_memory::watch_memory_hooks) == Some(false) {
+        tracing::warn!(
+            "Open MPI's memory hooks do not work here, so registrations cannot be kept: messages under 1 MiB are copied, \
+             and longer ones are registered each time. Check that `ompi_info` lists the memory and patcher components"
+        );
+    }
     let cpu = rustix::thread::sched_getcpu();
     let merit = |port: &Port| Merit {
-        routable: !port.is_link_local(&settings.rdma),
+        routable: !port.is_link_local(&options.rdma),
         mbps: port.assumed_mbps(),
         near: port.local_cpus().is_none_or(|cpus| cpus.contains(&cpu)),
     };
@@ -133,22 +154,22 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
         for (index, served) in served.iter_mut().enumerate() {
             let is_extra = *served && service != Service::Ud;
             // A service that the user lists is wanted even behind a better one, for peers that lack that.
-            if is_extra && settings.transports.is_none() && spare != Some(service) {
+            if is_extra && options.transports.is_none() && spare != Some(service) {
                 continue;
             }
             let port = if is_extra { ports[index] } else { &shared[index] };
             // The mlx5 driver comes before plain verbs.
-            let kinds = Kind::ALL.into_iter().filter(|kind| kind.service() == service && settings.allows(kind.name()));
+            let kinds = Kind::ALL.into_iter().filter(|kind| kind.service() == service && options.allows(kind.name()));
             for kind in kinds {
-                match Rdma::open(kind, port, place.name, &settings.rdma) {
-                    Ok(endpoint) => {
+                match Rdma::open(kind, port, place.name, &options.rdma) {
+                    Ok(interface) => {
                         tracing::info!(
                             "opened {} on {}, in a job of {} ranks",
                             kind.name(),
                             port.name(),
                             place.job_size
                         );
-                        opened.endpoints.push((index, endpoint));
+                        opened.interfaces.push((index, interface));
                         *served = true;
                         break;
                     }
@@ -164,14 +185,14 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
         }
     }
     // A rank with one port has no choice to make, but its peers on other nodes may have.
-    if !opened.endpoints.is_empty() && (ports.len() > 1 || place.spans_nodes) {
-        opened.open_scout(shared, &served, settings, place);
+    if !opened.interfaces.is_empty() && (ports.len() > 1 || place.spans_nodes) {
+        opened.open_scout(shared, &served, options, place);
     } else {
         opened.ports = shared;
     }
     // The job goes on, but slower than its ports allow. A node's ranks share their limits, so one speaks for all.
     if let Some(fault) = opened.absences.first().filter(|_| place.spans_nodes && place.local_rank == 0)
-        && !opened.endpoints.is_empty()
+        && !opened.interfaces.is_empty()
     {
         tracing::warn!("{fault}. The job goes on with the transports that did open");
     }
@@ -180,12 +201,12 @@ pub fn open(ports: Vec<Port>, settings: &Settings, place: &Place) -> Opened {
 
 impl Opened {
     /// Leaves out the ports on which nothing has opened, since the scout would fail there too.
-    fn open_scout(&mut self, ports: Vec<Port>, served: &[bool], settings: &Settings, place: &Place) {
+    fn open_scout(&mut self, ports: Vec<Port>, served: &[bool], options: &Options, place: &Place) {
         self.ports = ports.into_iter().zip(served).filter(|(_, served)| **served).map(|(port, _)| port).collect();
-        for (port, _) in &mut self.endpoints {
+        for (port, _) in &mut self.interfaces {
             *port = served[..*port].iter().filter(|served| **served).count();
         }
-        match Scout::open(&self.ports, place.name, &settings.rdma) {
+        match Scout::open(&self.ports, place.name, &options.rdma) {
             Ok(scout) => self.scout = Some(scout),
             Err(error) => self.absences.push(format!("ports will be paired untried, for want of a scout on {error}")),
         }

@@ -1,7 +1,9 @@
 //! A process's address: the wire version, then each open transport's name and own address.
 
-use rustmx_engine::WIRE_VERSION;
 use rustmx_transport::Unreachable;
+
+/// Changes with any change to an address, or to a frame of a client, of the fabric or of a transport.
+pub const WIRE_VERSION: u8 = 3;
 
 pub type Entry<'a> = (&'a str, &'a [u8]);
 

@@ -1,4 +1,4 @@
-//! Ranks the pairs of this rank's RDMA endpoints and a peer's. Both ranks work out the same order, without a word
+//! Ranks the pairs of this rank's RDMA interfaces and a peer's. Both ranks work out the same order, without a word
 //! between them.
 
 use std::cmp::Reverse;
@@ -6,9 +6,9 @@ use std::cmp::Reverse;
 use rustmx_rdma::{LinkLayer, Listing, Reach, Service};
 use smallvec::SmallVec;
 
-use crate::ports::{MOST_RAILS, is_fast};
+use crate::rails::ports::{MOST_RAILS, is_fast};
 
-/// What counts of an endpoint.
+/// What counts of an interface.
 #[derive(Clone, Copy, Debug)]
 pub struct End {
     service: Service,
@@ -30,7 +30,7 @@ impl From<&Listing> for End {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pair {
-    /// Indices into each rank's endpoints.
+    /// Indices into each rank's interfaces.
     pub ours: u8,
     pub theirs: u8,
     /// That of the slower end.
@@ -41,7 +41,7 @@ pub struct Pair {
     reach: Reach,
 }
 
-/// Every pair of ports that may work, with its best service, the best first. The rank that `leads` has its own order of endpoints
+/// Every pair of ports that may work, with its best service, the best first. The rank that `leads` has its own order of interfaces
 /// followed, where nothing else tells.
 pub fn rank(ours: &[End], theirs: &[End], leads: bool, reach: impl Fn(usize, usize) -> Option<Reach>) -> Vec<Pair> {
     let mut rest = Vec::new();
@@ -89,7 +89,7 @@ fn take_fast(pairs: &mut Vec<Pair>) -> Vec<Pair> {
     pairs.extract_if(.., |pair| is_fast(merit(pair), best)).collect()
 }
 
-/// Picks from ranked pairs the lane, and then those of its tier that help with reads. No endpoint is in two.
+/// Picks from ranked pairs the lane, and then those of its tier that help with reads. No interface is in two.
 pub fn choose(ranked: impl IntoIterator<Item = Pair>) -> SmallVec<[Pair; MOST_RAILS]> {
     let mut chosen = SmallVec::<[Pair; MOST_RAILS]>::new();
     for pair in ranked {

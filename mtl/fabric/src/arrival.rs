@@ -1,0 +1,63 @@
+//! Hands what a transport finds to the client that it is for.
+
+use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink};
+
+use crate::client::{Client, Violation};
+use crate::peers::{Health, Peers};
+
+/// The fabric's one frame of its own: the sender is ending cleanly.
+pub const GOODBYE: &[u8] = &[0];
+
+pub struct Arrivals<'a, C> {
+    pub peers: &'a mut Peers,
+    pub client: &'a mut C,
+}
+
+/// A frame that the client has refused. Another client would be offered it here.
+#[cold]
+fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u8], violation: Violation) -> Polling {
+    if frame == GOODBYE {
+        peers.left.insert(from);
+        client.peer_left(peers, from);
+    } else {
+        peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
+    }
+    Polling::Continue
+}
+
+impl<C: Client> Sink for Arrivals<'_, C> {
+    #[inline]
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        self.peers.identify(name)
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        if self.peers.any_garbled && self.peers.health(from) == Health::Garbled {
+            return Polling::Continue;
+        }
+        match self.client.frame(self.peers, from, frame) {
+            Ok(polling) => polling,
+            Err(violation) => refused(self.peers, self.client, from, frame, violation),
+        }
+    }
+
+    fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
+        self.client.read_finished(self.peers, token, result);
+    }
+
+    fn peer_failed(&mut self, peer: PeerId, cause: String) {
+        self.peers.fail(peer, Health::Failing, format_args!("has failed: {cause}"));
+    }
+
+    fn peer_silent(&mut self, peer: PeerId, cause: String) {
+        if self.peers.is_present(peer) {
+            tracing::warn!("{} is silent: {cause}", self.peers.describe(peer));
+        }
+    }
+
+    fn lane_settled(&mut self, peer: PeerId, lane: Lane) {
+        self.peers.set_lane(peer, lane);
+        self.client.lane_changed(peer);
+    }
+}

@@ -1,0 +1,249 @@
+//! The open transports as one. Each peer gets the first that reaches it, for good, which keeps its frames in order.
+#![allow(unsafe_code)]
+
+use rustmx_rdma::Kind;
+use rustmx_shm::Shm;
+use rustmx_transport::{
+    Exposure, Lane, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
+    RemoteMemory, SendError, Sink, Stores, Transport, Unreachable,
+};
+
+use crate::address;
+use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
+use crate::rails::Rails;
+
+/// Calls the macro `$then` with the one list of transports, in order of preference: a field, its type, its title in
+/// addresses and messages, the names that users type for it, and the function that opens it.
+macro_rules! with_list {
+    ($then:ident $($argument:tt)*) => {
+        $then! { ($($argument)*)
+            loopback: Loopback, "self", [Loopback::NAME], open_loopback;
+            shm: Shm, "shm", [Shm::NAME], open_shm;
+            rails: Rails, "RDMA", Kind::ALL.map(Kind::name), Rails::open;
+        }
+    };
+}
+
+fn open_loopback(options: &Options, place: &Place) -> Opening<Loopback> {
+    Ok(options.allows(Loopback::NAME).then(|| Loopback::new(place.name)).ok_or(LEFT_OUT.into()))
+}
+
+fn open_shm(options: &Options, place: &Place) -> Opening<Shm> {
+    if !options.allows(Shm::NAME) {
+        return Ok(Err(LEFT_OUT.into()));
+    }
+    let mut shm = Shm::open(place.name, &place.node).map_err(|error| OpenError::Unavailable(error.to_string()))?;
+    if place.crowded {
+        shm.share_cores();
+    }
+    place.readers_admitted.into_iter().for_each(|admitted| shm.respect_grant(admitted));
+    Ok(Ok(shm))
+}
+
+macro_rules! declare {
+    (() $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        enum Which { $($field),* }
+
+        const ALL: &[(Which, &str)] = &[$((Which::$field, $title)),*];
+
+        /// Every transport that the options allow and this node has.
+        pub struct Transports {
+            chosen: PeerTable<Which>,
+            /// Why the last peer to be connected got no earlier transport.
+            refusals: Vec<String>,
+            $($field: Result<$type, String>),*
+        }
+
+        impl Transports {
+            pub fn open(options: &Options, place: &Place) -> Result<Self, OpenError> {
+                Ok(Self { chosen: PeerTable::default(), refusals: Vec::new(), $($field: $open(options, place)?),* })
+            }
+
+            fn absence(&self, which: Which) -> Option<&String> {
+                match which { $(Which::$field => self.$field.as_ref().err()),* }
+            }
+        }
+
+        /// As users type them.
+        pub fn transport_names() -> Vec<&'static str> {
+            [$(&$names[..]),*].concat()
+        }
+    };
+}
+with_list!(declare);
+
+/// Evaluates `$body` for each open transport in turn. The calls are static, since a poll is on the short path.
+macro_rules! each {
+    (($borrow:ident, $self:ident, $which:pat, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+        $(if let ($which, Ok($transport)) = (Which::$field, $self.$field.$borrow()) { $body })*
+    };
+}
+
+/// Returns `$body` for the transport `$wanted`, if that is open, and otherwise goes on. So an unknown case fails closed.
+macro_rules! return_for {
+    ($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) => {
+        let wanted: Option<Which> = $wanted;
+        with_list!(each $borrow, $self, which, $transport => if wanted == Some(which) { return $body; });
+    };
+}
+
+impl Transports {
+    #[inline(always)]
+    fn of(&self, peer: PeerId) -> Option<Which> {
+        self.chosen.get(peer).copied()
+    }
+
+    fn connect_by(
+        &mut self,
+        which: Which,
+        peer: PeerId,
+        name: PeerName,
+        address: Option<&[u8]>,
+    ) -> Result<Lane, String> {
+        let unopened = "it has not opened this transport; run `rustmx info` on its node to see why";
+        return_for!(as_mut, self, Some(which), one => one.connect(peer, name, address.ok_or(unopened)?).map_err(|why| why.0));
+        Err(self.absence(which).cloned().unwrap_or_default())
+    }
+
+    fn remote_of(&mut self, which: Option<Which>) -> Option<&mut dyn RemoteMemory> {
+        return_for!(as_mut, self, which, one => one.remote_memory());
+        None
+    }
+
+    /// Apart, so that a send over shm saves no registers for the others.
+    #[inline(never)]
+    fn send_by_call(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        return_for!(as_mut, self, self.of(to), one => one.send_with(to, len, fill));
+        Err(SendError::PeerFailed)
+    }
+}
+
+impl Transport for Transports {
+    fn address(&self) -> Vec<u8> {
+        let mut entries = Vec::new();
+        with_list!(each as_ref, self, which, one => entries.push((ALL[which as usize].1, one.address())));
+        address::encode(entries)
+    }
+
+    fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
+        let entries = address::decode(address)?;
+        self.refusals.clear();
+        for &(which, title) in ALL {
+            match self.connect_by(which, peer, name, entries.iter().find(|entry| entry.0 == title).map(|entry| entry.1))
+            {
+                Ok(lane) => {
+                    self.chosen.insert(peer, which);
+                    return Ok(lane);
+                }
+                Err(why) => {
+                    self.refusals.push(format!("{title}: {why}"));
+                    // The network would take minutes to find that out.
+                    if why == Unreachable::ENDED {
+                        break;
+                    }
+                }
+            }
+        }
+        Err(Unreachable(self.refusals.join("; ")))
+    }
+
+    fn explain(&self, peer: PeerId, lane: &Lane) -> String {
+        let longer = match lane.reads {
+            _ if lane.same_process => "one copy".into(),
+            Reads::Never => "pipelined copy".into(),
+            Reads::OnStall => "pipelined copy, or single copy if the sender stalls".into(),
+            Reads::From(_) if lane.transport == Shm::NAME => {
+                "single copy if contiguous, since the ranks share cores".into()
+            }
+            Reads::From(least) => format!("pipelined copy, or RDMA read from {least} bytes if contiguous"),
+        };
+        let why =
+            if self.refusals.is_empty() { String::new() } else { format!(" (not {})", self.refusals.join("; not ")) };
+        let rest = format!(": eager up to {} bytes, then {longer}{why}", lane.eager_limit);
+        return_for!(as_ref, self, self.of(peer), one => one.explain(peer, lane) + &rest);
+        rest
+    }
+
+    #[inline(always)]
+    fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        match &mut self.shm {
+            Ok(shm) if shm.has_ring(to) => shm.send_with(to, len, fill),
+            _ => self.send_by_call(to, len, fill),
+        }
+    }
+
+    #[inline]
+    fn stores(&mut self, to: PeerId) -> Stores {
+        return_for!(as_mut, self, self.of(to), one => one.stores(to));
+        Stores::Cached
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        let mut events = 0;
+        with_list!(each as_mut, self, _, one => events += one.poll(sink));
+        events
+    }
+
+    fn wake_lanes(&mut self) {
+        with_list!(each as_mut, self, _, one => one.wake_lanes());
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+
+    fn check(&mut self, peer: PeerId) {
+        return_for!(as_mut, self, self.of(peer), one => one.check(peer));
+    }
+
+    fn flush_peer(&mut self, peer: PeerId) -> bool {
+        return_for!(as_mut, self, self.of(peer), one => one.flush_peer(peer));
+        true
+    }
+
+    fn flush(&mut self) -> bool {
+        let mut flushed = true;
+        with_list!(each as_mut, self, _, one => flushed &= one.flush());
+        flushed
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        with_list!(each as_ref, self, _, one => one.counters(report));
+    }
+}
+
+/// A key's first byte names its transport, since two peers may each have chosen another for their own frames.
+impl RemoteMemory for Transports {
+    unsafe fn expose(&mut self, reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
+        let which = self.of(reader)?;
+        // SAFETY: the caller's promise.
+        let (exposure, mut key) = unsafe { self.remote_of(Some(which))?.expose(reader, region) }?;
+        key.insert(0, which as u8);
+        Some((exposure, key))
+    }
+
+    fn withdraw(&mut self, reader: PeerId, exposure: Exposure) {
+        self.remote_of(self.of(reader)).expect("it made the exposure").withdraw(reader, exposure);
+    }
+
+    fn revoke(&mut self, reader: PeerId, exposure: Exposure) {
+        self.remote_of(self.of(reader)).expect("it made the exposure").revoke(reader, exposure);
+    }
+
+    unsafe fn read(
+        &mut self,
+        from: PeerId,
+        key: &[u8],
+        offset: usize,
+        into: Region,
+        token: ReadToken,
+    ) -> Result<(), ReadFailed> {
+        let (&theirs, key) = key.split_first().ok_or(ReadFailed)?;
+        let remote = self.remote_of(self.of(from).filter(|&ours| ours as u8 == theirs)).ok_or(ReadFailed)?;
+        // SAFETY: the caller's promise.
+        unsafe { remote.read(from, key, offset, into, token) }
+    }
+}

@@ -1,0 +1,73 @@
+//! Sends what waits in the backlogs, from another thread, while the program is outside the library.
+//!
+//! An answer may find its lane full after the operation has completed, and must not wait for the program's next call.
+//! This progress calls nothing of the program's: whatever would is set aside, for [`Fabric::catch_up`].
+
+use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
+
+use crate::arrival::Arrivals;
+use crate::client::Client;
+use crate::fabric::{Event, Fabric, SetAside};
+
+/// No client's flow control sees frames that are set aside, so past this much the transport is left to stop the senders.
+const MOST_BYTES: usize = 64 << 20;
+
+impl<T: Transport> Fabric<T> {
+    /// Returns zero only if nothing happened. `catch_up` must come before any other progress or operation.
+    pub fn progress_unattended(&mut self, client: &mut impl Client) -> usize {
+        let aside = self.set_aside.get_or_insert_default();
+        let has_room = aside.bytes < MOST_BYTES;
+        let mut sink = Unattended { arrivals: Arrivals { peers: &mut self.peers, client }, aside };
+        (if has_room { self.transport.poll(&mut sink) } else { 0 }) + self.pump_backlogs(client)
+    }
+
+    /// Acts on what `progress_unattended` has set aside.
+    pub fn catch_up(&mut self, client: &mut impl Client) {
+        let Some(aside) = self.set_aside.take() else { return };
+        let mut sink = Arrivals { peers: &mut self.peers, client };
+        for event in aside.events {
+            match event {
+                Event::Frame(from, frame) => drop(sink.frame(from, &frame)),
+                Event::Read(token, result) => sink.read_finished(token, result),
+                Event::Failed(peer, cause) => sink.peer_failed(peer, cause),
+                Event::Silent(peer, cause) => sink.peer_silent(peer, cause),
+            }
+        }
+        self.settle(client);
+    }
+}
+
+struct Unattended<'a, C> {
+    arrivals: Arrivals<'a, C>,
+    aside: &'a mut SetAside,
+}
+
+impl<C: Client> Sink for Unattended<'_, C> {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        self.arrivals.identify(name)
+    }
+
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        if !self.arrivals.client.frame_unattended(self.arrivals.peers, from, frame) {
+            self.aside.bytes += size_of::<Event>() + frame.len();
+            self.aside.events.push_back(Event::Frame(from, frame.into()));
+        }
+        Polling::Continue
+    }
+
+    fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
+        self.aside.events.push_back(Event::Read(token, result));
+    }
+
+    fn peer_failed(&mut self, peer: PeerId, cause: String) {
+        self.aside.events.push_back(Event::Failed(peer, cause));
+    }
+
+    fn peer_silent(&mut self, peer: PeerId, cause: String) {
+        self.aside.events.push_back(Event::Silent(peer, cause));
+    }
+
+    fn lane_settled(&mut self, peer: PeerId, lane: Lane) {
+        self.arrivals.lane_settled(peer, lane);
+    }
+}

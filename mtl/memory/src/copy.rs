@@ -1,0 +1,53 @@
+//! How best to copy contiguous bytes on this machine.
+
+use crate::non_temporal;
+
+/// Below this, non-temporal stores would not repay their wait.
+pub const SHORTEST_STREAMED: usize = 320;
+/// About a core's share of the last cache.
+const CACHED_LEN: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stores {
+    Cached,
+    /// Non-temporal, because the reader's core is further away than memory is.
+    Streaming,
+}
+
+/// Copies a piece that will be read only after `to_come` more bytes have been. Past the caches, if it would leave them first.
+pub fn copy_ahead_of(to_come: usize, from: &[u8], to: &mut [u8]) {
+    if to_come > CACHED_LEN { non_temporal::past_the_caches(from, to) } else { to.copy_from_slice(from) }
+}
+
+/// `to.copy_from_slice(from)`, by the kind of store that suits the transport.
+#[inline]
+pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
+    match stores {
+        Stores::Cached => to.copy_from_slice(from),
+        Stores::Streaming => non_temporal::for_a_far_core(from, to),
+    }
+}
+
+/// `to.copy_from_slice(from)`, without the call to `memcpy` that costs more than a short payload's copy.
+#[inline(always)]
+pub fn copy_short(from: &[u8], to: &mut [u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
+        let tail = from.len() - N;
+        let ends: [[u8; N]; 2] = [from[..N].try_into().expect("N bytes"), from[tail..].try_into().expect("N bytes")];
+        to[..N].copy_from_slice(&ends[0]);
+        to[tail..].copy_from_slice(&ends[1]);
+    }
+
+    let to = &mut to[..from.len()];
+    match from.len() {
+        8..=16 => both_ends::<8>(from, to),
+        4..8 => both_ends::<4>(from, to),
+        17..=32 => both_ends::<16>(from, to),
+        0 => {}
+        1 => to[0] = from[0],
+        2 | 3 => both_ends::<2>(from, to),
+        33..=64 => both_ends::<32>(from, to),
+        _ => to.copy_from_slice(from),
+    }
+}
