@@ -96,10 +96,12 @@ uint64_t shim_redeem(struct ompi_message_t **message);
 /* peers.c */
 uint64_t shim_name(opal_process_name_t name);
 uint32_t shim_meet(ompi_communicator_t *comm, int rank);
-bool shim_publish(const uint8_t *address, size_t len);
-size_t shim_address(uint64_t name, uint8_t *out, size_t room);
 char *shim_node(void);
 void shim_describe(uint64_t name, char *out, size_t room);
+
+/* modex.c */
+bool shim_publish(const uint8_t *address, size_t len);
+size_t shim_address(uint64_t name, uint8_t *out, size_t room);
 void shim_publish_warnings(void);
 void shim_release_warnings(void);
 

@@ -1,4 +1,5 @@
 //! An MPI call's buffer, as the engine sees it.
+#![allow(unsafe_code)]
 
 use std::rc::Rc;
 use std::slice;

@@ -2,6 +2,7 @@
 //!
 //! Every call ends all that it has finished. But a callback may want a lock that the caller holds, as those of
 //! coll/adapt do, so outside progress a request with one is put off.
+#![allow(unsafe_code)]
 
 use rustmx_engine::{Buffer, Completion, Outcome, Pattern};
 

@@ -1,4 +1,5 @@
 //! The engine's counters one at a time, for MPI_T.
+#![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
 use std::sync::{LazyLock, Mutex, PoisonError};

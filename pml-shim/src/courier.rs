@@ -1,4 +1,5 @@
 //! The thread that sends what the engine owes while the program is outside MPI. Most jobs never start it.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};

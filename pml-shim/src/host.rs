@@ -1,4 +1,5 @@
 //! What the C half does for us.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;

@@ -1,8 +1,7 @@
 //! Internal to rustmx, with no stable interface: the Rust half of the Open MPI component.
 //!
 //! The C half owns every Open MPI structure and reaches us through `c/rustmx.h`. We reach it through [`host::Host`].
-//! Every module but `plans` is that boundary, so `unsafe` is allowed throughout. Panics abort.
-#![allow(unsafe_code)]
+//! The modules that are that boundary allow `unsafe`. Panics abort.
 
 mod buffer;
 mod completion;
@@ -12,6 +11,5 @@ mod host;
 mod lifecycle;
 mod log;
 mod messages;
-#[deny(unsafe_code)]
 mod plans;
 mod state;

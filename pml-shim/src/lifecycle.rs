@@ -1,4 +1,5 @@
 //! The C half's calls that configure, start and stop the engine.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;

@@ -2,6 +2,7 @@
 //!
 //! Each is made inside an MPI call, and a pointer that one is given stays valid until its request ends. Those are the
 //! promises that every `SAFETY` here rests on.
+#![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::ptr::null_mut;

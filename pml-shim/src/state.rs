@@ -1,4 +1,5 @@
 //! The process's one engine, and who may use it when.
+#![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;

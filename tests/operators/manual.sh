@@ -126,6 +126,27 @@ test_a_failed_peer() {
     quoted "rank N on HOST has failed"
 }
 
+test_a_peer_that_has_ended() {
+    use_component
+    mkdir ~/signals
+    job -np 1 "${named[@]}" --mca btl_tcp_if_include lo "$(program endings)" a_send_to_a_worker_that_has_ended
+    failed
+    quoted "rank N on HOST has ended, and cannot finish a message"
+}
+
+test_a_silent_peer() {
+    on_card "" -np 2 --mca mtl_rustmx_transports self,ud_mlx5 --mca mtl_rustmx_peer_timeout 21 \
+        "$(program trouble)" between_rounds "fault ud-loss=1"
+    failed
+    quoted "rank N on HOST is silent"
+}
+
+test_replaced_memory_hooks() {
+    on_card "" -np 2 "${over_rdma[@]}" "$(program pages -Wl,-z,now,-z,norelro)" munmap patch
+    succeeded
+    quoted "another library has replaced the memory hooks"
+}
+
 test_a_corrupt_frame() {
     use_component
     job -np 1 "${named[@]}" --mca mtl_rustmx_transports shm "$(program trouble)" stray_write

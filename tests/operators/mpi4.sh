@@ -45,3 +45,11 @@ test_later_sessions_keep_their_registrations() {
     says cache_misses
     never_says "memory hooks"
 }
+
+test_fault_tolerant_jobs_are_declined() {
+    use_component
+    job -np 2 --with-ft ulfm "${named[@]}" "$(program ring)"
+    failed
+    says "(ULFM) works only with Open MPI's ob1"
+    never_says "Segmentation"
+}
