@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,12 +15,13 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TARGET = (ROOT / (os.environ.get("CARGO_TARGET_DIR") or "target")).resolve()
 COMPONENT = Path(os.environ.get("RUSTMX_COMPONENT_DIR") or TARGET / "component").resolve() / "mca_mtl_rustmx.so"
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-ENV = {"OMPI_CC": "cc"} | os.environ | AS_ROOT | {"CARGO_TARGET_DIR": str(TARGET)}
+ISOLATED = str(ROOT / "scripts/isolated")
+ENV = {"OMPI_CC": "cc"} | os.environ | {"CARGO_TARGET_DIR": str(TARGET)}
 # The slowest peer needs about 20 seconds for all the workloads.
 JOB_SECONDS = 120
 
 LOCAL_BTLS = "self,vader"
+RUSTMX = ["--mca", "pml", "cm", "--mca", "mtl", "rustmx"]
 OB1 = ["--mca", "pml", "ob1", "--mca", "btl", LOCAL_BTLS]
 # Without a card, Open MPI takes UCX only when told that any transport and device will do.
 ANY_UCX = ["--mca", "pml", "ucx", "--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"]
@@ -51,6 +51,8 @@ class Stack:
     launcher: list[str]
     # The launcher's options that say how many ranks run where.
     placement: list[str]
+    # The folder of rustmx, for a stack that runs on it.
+    components: Path | None = None
 
     def named(self, name: str) -> "Stack":
         return replace(self, name=name)
@@ -73,8 +75,8 @@ class Stack:
         return program
 
     def job(self, *program: str) -> "Job":
-        limit = ["timeout", "--foreground", str(JOB_SECONDS)]
-        return Job([*isolation(), *limit, *self.launcher, *self.placement, *program])
+        search = [f"--component={self.components}"] if self.components else []
+        return Job([*isolation(), *search, *self.launcher, *self.placement, *program])
 
     def build(self, scratch: Path, source: str = "workloads.c") -> "Job":
         return self.job(self.compile(scratch, source, "-O3", "-march=native"))
@@ -93,12 +95,9 @@ class Job:
 
 def execute(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
-        # In a user namespace everyone is root, and would share root's session folder.
-        with tempfile.TemporaryDirectory() as scratch:
-            env = ENV | {"TMPDIR": scratch}
-            done = subprocess.run(
-                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
-            )
+        done = subprocess.run(
+            command, cwd=folder, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
     except OSError as error:
         raise JobError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
@@ -121,13 +120,12 @@ def built_model() -> str:
 
 @cache
 def isolation() -> list[str]:
-    """A prefix that leaves a job only loopback, because Open MPI and UCX listen on every interface."""
-    prefix = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    prefix = [ISOLATED, f"--limit={JOB_SECONDS}"]
     try:
         output_of([*prefix, "true"])
     except JobError:
         print("No private network namespace is to be had here, so jobs run as any mpirun does.", file=sys.stderr)
-        return []
+        prefix.append("--host-network")
     return prefix
 
 
@@ -169,16 +167,8 @@ def intel_mpi(folder: Path) -> Stack:
     )
 
 
-def selecting_rustmx(component: Path) -> list[str]:
-    if not component.is_file():
-        remedy = "run `make component`, or set RUSTMX_COMPONENT_DIR"
-        raise JobError(f"{component.parent} holds no {component.name}; {remedy}")
-    path = ["--mca", "mca_base_component_path", f"{component.parent}:SYSTEM_DEFAULT"]
-    return [*path, "--mca", "pml", "cm", "--mca", "mtl", "rustmx"]
-
-
 def rustmx(flags: Sequence[str] = ()) -> Stack:
-    return open_mpi("rustmx", [*selecting_rustmx(COMPONENT), *flags])
+    return replace(open_mpi("rustmx", [*RUSTMX, *flags]), components=COMPONENT.parent)
 
 
 def confined(stack: Stack, transport: str) -> Stack:

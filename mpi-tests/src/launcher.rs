@@ -1,4 +1,4 @@
-//! Runs a program under the real `mpirun`, cut off from every network but loopback.
+//! Runs a program under the real `mpirun`, through `scripts/isolated`.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
-use crate::{runner, settings, wrapper::system};
+use crate::{runner, settings};
+
+const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/isolated");
 
 /// The point-to-point layer that a job asks for.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,9 +56,6 @@ fn owned<'a>(words: &'a [&str]) -> impl Iterator<Item = String> + 'a {
 
 impl Launcher {
     /// Two ranks of `program`.
-    ///
-    /// # Panics
-    /// If the component has not been built.
     pub fn new(program: impl Into<PathBuf>) -> Self {
         let launcher = Self {
             program: program.into(),
@@ -82,19 +81,10 @@ impl Launcher {
     }
 
     fn on_rustmx(mut self) -> Self {
-        let folder = settings::component_folder();
-        assert!(
-            folder.join("mca_mtl_rustmx.so").is_file(),
-            "{} holds no mca_mtl_rustmx.so; run `make component`, or set RUSTMX_COMPONENT_DIR",
-            folder.display()
-        );
         if let Some(transports) = settings::transports() {
             self = self.mca("mtl_rustmx_transports", transports);
         }
-        self.mca("mca_base_component_path", format!("{}:SYSTEM_DEFAULT", folder.display()))
-            .mca("pml", "cm")
-            .mca("mtl", "rustmx")
-            .expecting_layer("cm/rustmx")
+        self.mca("pml", "cm").mca("mtl", "rustmx").expecting_layer("cm/rustmx")
     }
 
     pub fn on_plain_mtl(self) -> Self {
@@ -157,7 +147,6 @@ impl Launcher {
 
     /// Runs the job to its end or its time limit.
     pub fn run(&self, arguments: &[&str]) -> Outcome {
-        // It also takes Open MPI's session folder, which a killed job leaves behind.
         let scratch = tempfile::tempdir().expect("cannot make a temporary folder");
         let job = self.clone().env(settings::SCRATCH, scratch.path().display());
         let words = job.words(arguments);
@@ -166,7 +155,6 @@ impl Launcher {
         let log = fs::File::create(&log_path).unwrap();
         let status = Command::new(&words[0])
             .args(&words[1..])
-            .env("TMPDIR", scratch.path())
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)
@@ -179,16 +167,14 @@ impl Launcher {
     fn words(&self, arguments: &[&str]) -> Vec<String> {
         let mut words = vec!["env".to_owned()];
         words.extend(self.env.iter().map(|(name, value)| format!("{name}={value}")));
-        let seconds = self.time_limit.as_secs_f32().to_string();
-        // In the foreground, so that an interrupt from the terminal reaches `mpirun`.
-        words.extend(owned(&["timeout", "--foreground", "--verbose", "--kill-after=10", &seconds]));
-        words.extend(owned(&["unshare", "--net", "--ipc"]));
-        words.extend((!system::is_root()).then(|| "--map-root-user".into()));
-        words.extend(owned(&["sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]));
+        words.extend([ISOLATED.into(), format!("--limit={}", self.time_limit.as_secs_f32())]);
+        if Layer::from_env() != Layer::Ob1 {
+            words.push(format!("--component={}", settings::component_folder().display()));
+        }
         words.extend_from_slice(&self.around_mpirun);
         words.push(settings::text("MPIRUN").unwrap_or_else(|| "mpirun".into()));
         let ranks = self.ranks.to_string();
-        words.extend(owned(&["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", &ranks]));
+        words.extend(owned(&["--oversubscribe", "--bind-to", "none", "-np", &ranks]));
         words.extend_from_slice(&self.options);
         words.extend(self.parameters.iter().flat_map(|(name, value)| ["--mca".into(), name.clone(), value.clone()]));
         words.extend(self.env.keys().flat_map(|name| ["-x".into(), name.clone()]));

@@ -15,12 +15,19 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or HERE.parent.parent / "target
 CACHE = TARGET / "outside"
 COMPONENT_DIR = Path(os.environ.get("RUSTMX_COMPONENT_DIR") or TARGET / "component").resolve()
 MODEL = HERE.parent / "hca-model" / "run"
+ISOLATED = HERE.parent.parent / "scripts" / "isolated"
 MPICC = os.environ.get("MPICC", "mpicc")
 
 UNBUILT = "did not build"
 
 MLX5 = ("rc_mlx5", "dc_mlx5", "ud_mlx5")
 TRANSPORTS = ("shm", *MLX5)
+# The ways in: our table of PML functions swapped in for cm's, the MTL under cm's own requests, and our table by name.
+WAYS = {
+    "rustmx": {"pml": "cm", "mtl": "rustmx"},
+    "mtl": {"pml": "cm", "mtl": "rustmx", "mtl_rustmx_shortcut": "0"},
+    "pml": {"pml": "rustmx"},
+}
 PEERS = {
     # ob1 reaches spawned ranks over TCP.
     "ob1": {"pml": "ob1", "btl": "self,vader,tcp", "btl_tcp_if_include": "lo"},
@@ -63,7 +70,7 @@ class Outcome:
     requests: int = 0
 
 
-def parameters(layer: str, folder: Path) -> dict[str, str]:
+def parameters(layer: str, way: str, folder: Path) -> dict[str, str]:
     common = {
         "mpi_yield_when_idle": "1",
         # Probing for other networks takes longer than most tests do.
@@ -74,26 +81,17 @@ def parameters(layer: str, folder: Path) -> dict[str, str]:
         # A killed job leaves these files behind.
         "btl_vader_backing_directory": str(folder),
     }
-    return common | PEERS.get(
-        layer,
-        {
-            "mca_base_component_path": f"{COMPONENT_DIR}:SYSTEM_DEFAULT",
-            "pml": "cm",
-            "mtl": "rustmx",
-            "mtl_rustmx_transports": layer,
-        },
-    )
+    return common | PEERS.get(layer, WAYS[way] | {"mtl_rustmx_transports": layer})
 
 
-def launcher(layer: str, ranks: int, folder: Path) -> list[str]:
+def launcher(layer: str, way: str, ranks: int, folder: Path, limit: float) -> list[str]:
     # Ending the PID namespace ends every rank, however the job hangs.
-    words = ["unshare", "--net", "--ipc", "--pid", "--kill-child", "--mount-proc"]
-    words += ["--map-root-user"] if os.geteuid() else []
-    words += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    words = [str(ISOLATED), f"--limit={limit:g}", "--pid", "--kill-child", "--mount-proc"]
+    words += [f"--component={COMPONENT_DIR}"] if layer in TRANSPORTS else []
     words += [str(MODEL), "--counters", str(folder / "counters")] if layer in MLX5 else []
-    words += [os.environ.get("MPIRUN", "mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    words += [os.environ.get("MPIRUN", "mpirun"), "--oversubscribe", "--bind-to", "none"]
     words += ["-x", "UCX_TLS=sm,self"] if layer == "ucx" else []
-    for name, value in parameters(layer, folder).items():
+    for name, value in parameters(layer, way, folder).items():
         words += ["--mca", name, value]
     return [*words, "-np", str(ranks)]
 
@@ -105,33 +103,26 @@ def requests(layer: str, counters: Path) -> int:
     return int(totals[layer.replace("mlx5", "requests")])
 
 
-def run(test: Test, layer: str, limit: float) -> Outcome:
+def run(test: Test, layer: str, way: str, limit: float) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="outside-") as name:
         folder = Path(name)
         try:
             # Runs that share the cache build one at a time.
             with (CACHE / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                command = launcher(layer, test.ranks, folder) + [str(word) for word in test.prepare(folder)]
+                command = [*launcher(layer, way, test.ranks, folder, limit), *map(str, test.prepare(folder))]
         except BuildError as error:
             return Outcome(UNBUILT, str(error))
         environment = os.environ | {"TMPDIR": name, "CARGO_TARGET_DIR": str(TARGET)}
         start = time.monotonic()
         with (folder / "output").open("w") as log:
-            try:
-                status = subprocess.call(
-                    command,
-                    cwd=folder,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    timeout=limit,
-                )
-                fault = f"exit status {status}" if status else None
-            except subprocess.TimeoutExpired:
-                fault = f"still running after {limit:g} s"
+            status = subprocess.call(
+                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         seconds = time.monotonic() - start
+        fault = None
+        if status:
+            fault = f"still running after {limit:g} s" if seconds >= limit else f"exit status {status}"
         output = (folder / "output").read_text(errors="replace")
         if not fault and not test.check(output, folder):
             fault = "wrong result"

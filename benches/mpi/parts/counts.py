@@ -19,9 +19,9 @@ SENDS_PER_COMPLETION = 32
 def on_open_mpi_5(field: Field) -> Stack:
     """conda-forge's Open MPI 5 has no headers for a component, so this is Debian 13's."""
     stacks.output_of(["make", "-C", str(stacks.ROOT), "component-ompi5"])
-    selection = stacks.selecting_rustmx(stacks.TARGET / "ompi5/component" / stacks.COMPONENT.name)
     inside = str(stacks.ROOT / "scripts/with-ompi5")
-    return Stack("rustmx/5", [inside, "mpicc"], [inside, "mpirun", *selection, *field.options.rustmx_flags], [])
+    launcher = [inside, "mpirun", *stacks.RUSTMX, *field.options.rustmx_flags]
+    return Stack("rustmx/5", [inside, "mpicc"], launcher, [], stacks.TARGET / "ompi5/component")
 
 
 def ucx_stacks(field: Field) -> list[Stack]:

@@ -4,11 +4,6 @@ use std::{env::consts::ARCH, io, os::fd::AsRawFd};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-pub fn is_root() -> bool {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::geteuid() == 0 }
-}
-
 /// Exits without running destructors, which could wait for other ranks.
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: it has no preconditions.

@@ -5,7 +5,7 @@ mod support;
 use support::{MPI, Outcome, isolated};
 
 const TWO_HOSTS: &str = "--device ib --device ib";
-const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 \
+const MPIRUN: &str = "mpirun --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 \
     --mca pml ucx --mca btl self --mca osc ^ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
 
 /// Runs a server and then its client, each with a device of its own.

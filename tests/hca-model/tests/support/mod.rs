@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/run");
+const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/isolated");
 pub const VIOLATION: i32 = 86;
 
 pub static RIG: LazyLock<String> = LazyLock::new(|| {
@@ -52,7 +53,6 @@ pub fn command(wrapper: &[&str]) -> Command {
 }
 
 fn finish(mut command: Command, options: &str, words: &[&str]) -> Outcome {
-    // Open MPI names its folder after the user, and under `unshare -r` everyone is root.
     let folder = tempfile::tempdir().unwrap();
     command.env("TMPDIR", folder.path());
     let file = folder.path().join("counters");
@@ -73,8 +73,7 @@ pub fn run(options: &str, words: &[&str]) -> Outcome {
 
 /// Runs a shell script with only loopback up, since these programs listen on every interface.
 pub fn isolated(options: &str, script: &str, words: &[&str]) -> Outcome {
-    let script = format!("set -e; PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; {script}");
     // The first build may have to fetch crates.
     run("", &["true"]).passed();
-    finish(command(&["unshare", "-rn"]), options, &[&["sh", "-c", &script, "sh"], words].concat())
+    finish(command(&[ISOLATED]), options, &[&["sh", "-ec", script, "sh"], words].concat())
 }
