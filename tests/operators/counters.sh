@@ -3,9 +3,12 @@
 
 test_they_count_what_was_sent() {
     use_component
-    job -np 2 "${named[@]}" "$(program counters)"
-    succeeded
-    says_times 2 "counters ok"
+    for way in "${named[*]}" "${named[*]} --mca mtl_rustmx_shortcut 0" "${named_pml[*]}"; do
+        # shellcheck disable=SC2086
+        job -np 2 $way "$(program counters)"
+        succeeded
+        says_times 2 "counters ok"
+    done
 }
 
 test_ompi_info_lists_them() {

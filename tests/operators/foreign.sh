@@ -12,6 +12,13 @@ test_a_job_that_names_it_is_refused() {
     says_once "cannot start: $HOME/.openmpi/components/mca_mtl_rustmx.so was built for Open MPI"
 }
 
+test_a_job_that_names_the_pml_is_refused() {
+    foreign_ring "${named_pml[@]}"
+    failed
+    says_once "cannot start: $HOME/.openmpi/components/mca_"
+    says_once "_rustmx.so was built for Open MPI"
+}
+
 test_a_plain_job_is_undisturbed() {
     foreign_ring "${unnamed[@]}"
     undisturbed

@@ -11,13 +11,15 @@ run_make() {
 }
 
 no_files_in() {
-    [ -z "$(find "$@" -type f)" ] || fail "no files in $*"
+    [ -z "$(find "$@" ! -type d)" ] || fail "no files or links in $*"
 }
 
 test_a_plain_install_serves_a_plain_mpirun_line() {
     run_make install
     succeeded
     job -np 2 --wdir / "${named[@]}" "${with_stats[@]}" "$(program ring)"
+    ran_on_rustmx
+    job -np 2 --wdir / "${named_pml[@]}" "${with_stats[@]}" "$(program ring)"
     ran_on_rustmx
     attempt ~/.local/bin/rustmx info
     says "$HOME/.openmpi/components/mca_mtl_rustmx.so"
@@ -48,6 +50,8 @@ test_a_staged_install_has_a_modulefile_that_selects_rustmx() {
     module load rustmx
     job -np 2 "${with_stats[@]}" "$(program ring)"
     ran_on_rustmx
+    job -np 2 "${named_pml[@]}" "${with_stats[@]}" "$(program ring)"
+    ran_on_rustmx
     attempt rustmx info
     says "$prefix/lib/openmpi/mca_mtl_rustmx.so"
     module unload rustmx
@@ -69,10 +73,12 @@ test_the_package_runs_a_job() {
     dpkg-deb --extract ~/rustmx_*.deb ~/root
     folder=$(ompi_info --parsable --path pkglibdir | cut -d: -f3-)
     # As if installed, but for this job alone.
-    # shellcheck disable=SC2016
-    attempt isolated sh -c 'mount -t overlay -o "lowerdir=$HOME/root$0:$0" package "$0" && exec "$@"' "$folder" \
-        mpirun --oversubscribe -np 2 "${named[@]}" "${with_stats[@]}" "$(program ring)"
-    ran_on_rustmx
+    for way in "${named[*]}" "${named_pml[*]}"; do
+        # shellcheck disable=SC2016,SC2086
+        attempt isolated sh -c 'mount -t overlay -o "lowerdir=$HOME/root$0:$0" package "$0" && exec "$@"' "$folder" \
+            mpirun --oversubscribe -np 2 $way "${with_stats[@]}" "$(program ring)"
+        ran_on_rustmx
+    done
     attempt ~/root/usr/bin/rustmx info
     says "$folder/mca_mtl_rustmx.so"
 }
