@@ -2,14 +2,14 @@ MINUTES ?= 20
 JOBS ?= 500
 LONG := $(CARGO) test --quiet --workspace --test long -- --exact
 
-.PHONY: test-cluster test-faults test-finalize test-valgrind test-yama soak bench-crowded
+.PHONY: test-cluster test-faults test-finalize test-memcheck test-valgrind test-yama soak bench-crowded
 
 test: test-cluster
 
 test-cluster: setup-tests
 	$(CARGO) test --quiet --workspace --test cluster
 
-test-faults test-valgrind: test-%: setup-tests component
+test-faults test-memcheck test-valgrind: test-%: setup-tests component
 	$(LONG) $*
 
 test-finalize: setup-tests component

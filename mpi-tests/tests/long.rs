@@ -1,4 +1,4 @@
-//! Runs that take minutes. `mk/cluster.mk` has a target for each.
+//! Runs that take minutes or need valgrind. `mk/cluster.mk` has a target for each.
 
 use std::{collections::BTreeMap, process::ExitCode, time::Duration};
 
@@ -51,22 +51,34 @@ fn faults() -> Verdict {
     Ok(())
 }
 
+/// Fails a job for any bad access, use of an undefined value or definite leak.
+fn checked(job: Launcher) -> Launcher {
+    job.env("RUSTMX_TEST_SCALE", 100)
+        .around_ranks(&["valgrind", "-q", "--fair-sched=yes", "--smc-check=all", "--keep-debuginfo=yes"])
+        .around_ranks(&["--leak-check=full", "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"])
+        .around_ranks(&["--error-exitcode=97", "--num-callers=50", &format!("--suppressions={FOLDER}/open-mpi.supp")])
+}
+
+/// The short form of `valgrind`: each kind of request, on our own table and under cm's requests.
+fn memcheck() -> Verdict {
+    let cases = [
+        "modes::every_send_call_meets_every_receive_call",
+        "modes::bsend_init_restarts_before_the_last_is_received",
+        "modes::startall_mixes_kinds",
+        "cancel::an_unmatched_send_to_a_peer",
+        "cancel::inactive_requests_are_unharmed",
+        "truncation::in_every_receive_call",
+        "type_cache::types_freed_in_flight",
+        "communicators::persistent_requests_outlive_their_communicator_and_type",
+        "ending::freed_receives_are_pending_at_finalize",
+    ];
+    // Loading components that the job does not use is slow under valgrind.
+    let job = checked(launcher()).mca("btl", "self").mca("osc", "^ucx");
+    job.clone().on_named_pml().pass(&cases)?;
+    job.on_plain_mtl().pass(&cases).map(drop)
+}
+
 fn valgrind() -> Verdict {
-    let suppressions = format!("--suppressions={FOLDER}/open-mpi.supp");
-    let checks = ["--error-exitcode=97", "--leak-check=full", "--show-leak-kinds=definite", "--num-callers=50"];
-    let checked = |job: Launcher| {
-        job.env("RUSTMX_TEST_SCALE", 100)
-            .around_ranks(&[
-                "valgrind",
-                "-q",
-                "--fair-sched=yes",
-                "--smc-check=all",
-                "--keep-debuginfo=yes",
-                &suppressions,
-            ])
-            .around_ranks(&checks)
-            .around_ranks(&["--errors-for-leak-kinds=definite"])
-    };
     let subjects = ["cancel::", "layouts::", "matching::", "modes::", "probe::", "truncation::", "type_cache::"];
     let cases = rustmx_mpi_tests::cases::all().filter(|case| {
         let fits = case.ranks == 2 && case.isolation == rustmx_mpi_tests::cases::Isolation::Shareable && !case.huge;
@@ -114,6 +126,7 @@ fn main() -> ExitCode {
         trial("crowded", crowded),
         trial("faults", faults),
         trial("finalize", finalize),
+        trial("memcheck", memcheck),
         trial("soak", soak),
         trial("valgrind", valgrind),
         trial("yama", yama),

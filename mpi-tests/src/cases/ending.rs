@@ -7,6 +7,7 @@ use crate::talk::*;
 
 pub const CASES: &[Case] = &[
     case!(freed_sends_outlive_their_senders_finalize).own_job(),
+    case!(freed_receives_are_pending_at_finalize).own_job(),
     case!(no_traffic).staged(),
     case!(last_words).ranks(3).staged(),
     case!(one_message_to_self).ranks(1).staged(),
@@ -23,6 +24,27 @@ fn freed_sends_outlive_their_senders_finalize() {
         step!("message {seed}, {len} bytes");
         if rank() == 0 { from(1, 1).get(len, seed) } else { drop(to(0, 1).isend(Mode::Standard, filled(len, seed))) }
     }
+}
+
+/// The receiver frees its requests and their types, and finalizes. One of each size is matched, and one never is.
+fn freed_receives_are_pending_at_finalize() {
+    for (seed, len) in CLASSES.into_iter().enumerate() {
+        step!("{len} bytes");
+        if rank() == 0 {
+            from(1, 1).irecv(Layout::strided(len, 4, 9).blank()).release_type();
+            free_a_receive_that_never_ends(len);
+            await_signal(1);
+        } else {
+            to(0, 1).send(Mode::Synchronous, &filled(len, seed));
+            signal(0);
+        }
+    }
+}
+
+/// `open-mpi.supp` names this function, since the receive holds its type to the last.
+#[inline(never)]
+fn free_a_receive_that_never_ends(len: usize) {
+    from(1, 2).irecv(Layout::strided(len, 4, 9).blank()).release_type();
 }
 
 fn no_traffic() {}

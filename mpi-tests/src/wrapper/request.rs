@@ -1,6 +1,6 @@
 //! Requests that own their buffers, matched messages, and statuses.
 
-use std::{mem, ptr};
+use std::{mem, ptr, sync::Mutex};
 
 use mpi::ffi;
 
@@ -141,7 +141,9 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         if self.active {
-            mem::forget(self.buffer.take());
+            // Still reachable, so that memcheck reports only what MPI leaks.
+            static ABANDONED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+            ABANDONED.lock().unwrap().push(Box::into_raw(Box::new(self.buffer.take())) as usize);
         }
         // SAFETY: the handle is ours, and a buffer that MPI may still use was leaked above.
         unsafe {
