@@ -13,5 +13,5 @@ AARCH64_RUST := $(TARGET)/aarch64-rust
 check-aarch64:
 	test -x "$(AARCH64_RUST)/bin/cargo" || micromamba create -qy -p "$(AARCH64_RUST)" -c conda-forge \
 		rust=1.90.0 rust-std-aarch64-unknown-linux-gnu=1.90.0
-	PATH="$(AARCH64_RUST)/bin:$$PATH" cargo build --quiet --locked -p rustmx-pml-shim \
-		--target aarch64-unknown-linux-gnu --target-dir "$(TARGET)/aarch64"
+	PATH="$(AARCH64_RUST)/bin:$$PATH" CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false \
+		cargo build --quiet --locked -p rustmx-pml-shim --target aarch64-unknown-linux-gnu --target-dir "$(TARGET)/aarch64"
