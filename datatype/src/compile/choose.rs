@@ -90,7 +90,7 @@ impl Chooser {
         if parts.peek().is_some_and(|first| first.len() == entries.len()) {
             return node(entries);
         }
-        Node::Sequence(Sequence::new(parts.map(|part| (part.iter().map(Entry::size).sum(), node(part)))))
+        Node::Sequence(Sequence::from_sizes(parts.map(|part| (part.iter().map(Entry::size).sum(), node(part)))))
     }
 
     /// Runs with no pattern.

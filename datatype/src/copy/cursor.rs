@@ -6,9 +6,6 @@ use super::{divide, moves};
 /// or streaming stores overlap the kernel's work, and enough to pay for starting its loop.
 pub(super) const BATCH: usize = 768;
 
-/// The longest block or record that is copied in batches. Longer runs go to `memcpy`, whose call is cheap by then.
-pub(crate) const LONGEST_UNIT: usize = 256;
-
 pub(crate) trait Cursor {
     /// Whether bytes go from the layout's memory to the cursor.
     const PACKS: bool;
@@ -60,7 +57,7 @@ impl<const PACKS: bool> Cursor for Direct<PACKS> {
     }
 }
 
-/// A kernel whose packed bytes are units of one size, no longer than [`LONGEST_UNIT`].
+/// A kernel whose packed bytes are units of one size, no longer than [`moves::LONGEST_UNIT`].
 pub(super) trait Units {
     fn unit(&self) -> usize;
 

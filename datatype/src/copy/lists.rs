@@ -2,7 +2,7 @@
 
 use super::cursor::Units;
 use super::moves::Loops;
-use super::{Cursor, Node, seek};
+use super::{Cursor, seek};
 use crate::layout::Run;
 
 /// Blocks of one length, anywhere within 2 GiB of `origin`.
@@ -56,15 +56,14 @@ impl Units for Gather {
 
 /// Parts of any sizes, each with the packed position at which it ends.
 #[derive(Debug)]
-pub(crate) struct Table<P>(Box<[(usize, P)]>);
+pub(crate) struct Table<P>(pub(super) Box<[(usize, P)]>);
 
 /// Runs of any lengths, by their offsets.
 pub(crate) type RunList = Table<isize>;
-/// Parts that need different kernels.
-pub(crate) type Sequence = Table<Node>;
 
 impl<P> Table<P> {
-    fn from_sizes(parts: impl Iterator<Item = (usize, P)>) -> Self {
+    /// Takes each part with its packed size.
+    pub fn from_sizes(parts: impl Iterator<Item = (usize, P)>) -> Self {
         let mut end = 0;
         let place = |(size, part)| {
             end += size;
@@ -75,7 +74,7 @@ impl<P> Table<P> {
 
     /// Gives `visit` each part that the range touches, with its share of the range.
     #[inline(always)]
-    fn each(&self, skip: usize, len: usize, mut visit: impl FnMut(&P, usize, usize)) {
+    pub(super) fn each(&self, skip: usize, len: usize, mut visit: impl FnMut(&P, usize, usize)) {
         let (first, mut start) = seek(&self.0, skip, |(end, _)| *end);
         let (mut position, stop) = (skip, skip + len);
         for (end, part) in &self.0[first..] {
@@ -103,22 +102,5 @@ impl RunList {
 
     pub(super) fn footprint(&self) -> usize {
         size_of_val(&*self.0)
-    }
-}
-
-impl Sequence {
-    /// Takes each node with its packed size.
-    pub fn new(parts: impl Iterator<Item = (usize, Node)>) -> Self {
-        Self::from_sizes(parts)
-    }
-
-    #[inline(never)]
-    pub(super) unsafe fn copy<C: Cursor>(&self, memory: *mut u8, skip: usize, len: usize, cursor: &mut C) {
-        // SAFETY: each is the part of the caller's range that lies in one node.
-        self.each(skip, len, |node, skip, len| unsafe { node.copy(memory, skip, len, cursor) });
-    }
-
-    pub(super) fn footprint(&self) -> usize {
-        size_of_val(&*self.0) + self.0.iter().map(|(_, node)| node.footprint()).sum::<usize>()
     }
 }

@@ -3,7 +3,8 @@
 
 use std::ptr::copy_nonoverlapping;
 
-use super::LONGEST_UNIT;
+/// The longest block or record that is copied in batches. Longer runs go to `memcpy`, whose call is cheap by then.
+pub(crate) const LONGEST_UNIT: usize = 256;
 
 /// The loops for one class of block lengths.
 #[derive(Debug)]

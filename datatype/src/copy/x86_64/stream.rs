@@ -35,10 +35,10 @@ impl Streamer {
     unsafe fn send(&mut self, from: *const u8, len: usize) {
         let whole = len - len % LINE;
         for line in (0..whole).step_by(LINE) {
-            for lane in (0..LINE).step_by(size_of::<__m128i>()) {
+            for word in (0..LINE).step_by(size_of::<__m128i>()) {
                 // SAFETY: the caller vouches for `len` bytes on both sides, and `out` is aligned.
                 unsafe {
-                    _mm_stream_si128(self.out.add(line + lane).cast(), _mm_loadu_si128(from.add(line + lane).cast()))
+                    _mm_stream_si128(self.out.add(line + word).cast(), _mm_loadu_si128(from.add(line + word).cast()))
                 };
             }
         }
