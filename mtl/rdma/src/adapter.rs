@@ -1,36 +1,30 @@
-//! An open port: its address, its routes to peers, and the steps that make a queue pair ready.
+//! An open port: its address, and its address handles for peers.
 
-use crate::address::{Address, Gid, Network, WIRE_VERSION, datagram_key};
-use crate::patience::Patience;
+mod qp_states;
+
+use crate::address::{Address, Gid, Network, WIRE_VERSION};
 use crate::settings::GidEntry;
+use crate::timeout::PeerTimeout;
 use crate::{During, Error, Kind, Limits, Port, Settings};
 use if_addrs::IfAddr;
 use rustmx_transport::{PeerName, Unreachable};
 use rustmx_verbs_sys::abi::*;
-use rustmx_verbs_sys::{AddressHandle, Context, QueuePair};
+use rustmx_verbs_sys::{AddressHandle, Context};
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::sync::Arc;
 
-/// The card waits 4.096 µs × 2^18, about a second, for an acknowledgement: long enough for a congested network.
-const ACK_TIMEOUT: u8 = 18;
-/// A silent peer fails after seven timeouts. The field holds one more, but Soft-RoCE takes that to mean for ever.
-const RETRIES: u8 = 6;
-/// Seven means for ever: a receiver that has no buffer posted is busy, not dead.
-const NOT_READY_RETRIES: u8 = 7;
-/// Code 12 makes such a sender pause for 0.64 ms, in which a polling receiver empties its whole queue.
-const NOT_READY_PAUSE: u8 = 12;
 /// More reads in flight than this gain nothing, since each is long.
 const MOST_READS: u32 = 16;
 
+/// A protection domain on one port, with the GID, partition and service level that one transport has chosen there.
 #[derive(Clone)]
 pub struct Adapter {
     pub kind: Kind,
     pub name: String,
     pub context: Arc<Context>,
     pub limits: Limits,
-    pub patience: Patience,
-    /// The service fills in `queue`.
+    pub timeout: PeerTimeout,
+    /// The service fills in `qpn`.
     pub address: Address,
     port: u8,
     gid_index: u8,
@@ -66,7 +60,7 @@ impl Adapter {
             manager: if network == Network::InfiniBand { attributes.sm_lid } else { 0 }.into(),
             lid: attributes.lid.into(),
             partition: partition.into(),
-            queue: 0.into(),
+            qpn: 0.into(),
             max_message: limits.message_bytes.max(port.mtu()).into(),
             // The kernel seeds the hasher. The process id tells a forked child from its parent.
             token: RandomState::new().hash_one((name, std::process::id())).into(),
@@ -79,7 +73,7 @@ impl Adapter {
             name,
             context,
             limits,
-            patience: Patience::new(settings.peer_timeout),
+            timeout: PeerTimeout(settings.peer_timeout),
             address,
             port,
             gid_index,
@@ -129,7 +123,7 @@ impl Adapter {
         format!("{} on {}: {what}{}", self.kind.name(), self.name, if down { "; this port is down" } else { "" })
     }
 
-    fn route_to(&self, peer: &Address) -> ibv_ah_attr {
+    fn ah_attr(&self, peer: &Address) -> ibv_ah_attr {
         let local =
             ibv_ah_attr { dlid: peer.lid.get(), sl: self.service_level, port_num: self.port, ..Default::default() };
         if self.address.global == 0 && peer.global == 0 {
@@ -140,69 +134,8 @@ impl Adapter {
     }
 
     pub fn handle_for(&self, peer: &Address) -> Result<AddressHandle, Error> {
-        AddressHandle::new(&self.context, self.route_to(peer)).during(&format!("find a route to {}", peer.gid.ip()))
+        AddressHandle::new(&self.context, self.ah_attr(peer)).during(&format!("find a route to {}", peer.gid.ip()))
     }
-
-    /// Every attribute of a queue pair that talks to `peer`. Each step's mask picks from them.
-    fn attributes(&self, peer: &Address) -> ibv_qp_attr {
-        let reads = self.address.reads.min(peer.reads);
-        ibv_qp_attr {
-            pkey_index: self.partition_index,
-            port_num: self.port,
-            qkey: datagram_key(self.address.token.get()),
-            // Never remote write.
-            qp_access_flags: IBV_ACCESS_REMOTE_READ,
-            ah_attr: self.route_to(peer),
-            path_mtu: self.address.mtu.min(peer.mtu).into(),
-            rq_psn: peer.first_packet(),
-            sq_psn: self.address.first_packet(),
-            max_rd_atomic: reads,
-            max_dest_rd_atomic: reads,
-            min_rnr_timer: NOT_READY_PAUSE,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
-            rnr_retry: NOT_READY_RETRIES,
-            ..Default::default()
-        }
-    }
-
-    pub fn start_datagrams(&self, pair: &QueuePair) -> io::Result<()> {
-        start(pair, self.attributes(&self.address), &[ON_PORT | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN])
-    }
-
-    /// Joins a new RC queue pair to the peer's, whose number is `theirs`.
-    pub fn start_connection(&self, pair: &QueuePair, peer: &Address, theirs: u32) -> io::Result<()> {
-        let receiving = RECEIVING | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC;
-        let attributes = ibv_qp_attr { dest_qp_num: theirs, ..self.attributes(peer) };
-        start(pair, attributes, &[ON_PORT | IBV_QP_ACCESS_FLAGS, receiving, SENDING])
-    }
-
-    pub fn start_initiator(&self, pair: &QueuePair) -> io::Result<()> {
-        let mut attributes = self.attributes(&self.address);
-        start(pair, attributes, &[ON_PORT, IBV_QP_AV | IBV_QP_PATH_MTU])?;
-        // DC has a limit of its own on reads in flight, which the device's attributes do not give.
-        loop {
-            match pair.move_to(IBV_QPS_RTS, SENDING, attributes) {
-                Err(error) if error.raw_os_error() == Some(libc::EINVAL) && attributes.max_rd_atomic > 1 => {
-                    attributes.max_rd_atomic /= 2;
-                }
-                result => return result,
-            }
-        }
-    }
-
-    pub fn start_target(&self, pair: &QueuePair) -> io::Result<()> {
-        start(pair, self.attributes(&self.address), &[ON_PORT | IBV_QP_ACCESS_FLAGS, RECEIVING])
-    }
-}
-
-const ON_PORT: u32 = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
-const RECEIVING: u32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
-const SENDING: u32 = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-
-fn start(pair: &QueuePair, attributes: ibv_qp_attr, masks: &[u32]) -> io::Result<()> {
-    let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
-    states.into_iter().zip(masks).try_for_each(|(state, &mask)| pair.move_to(state, mask, attributes))
 }
 
 /// The netmask of the interface that has this address, or the usual one if this namespace cannot see it.

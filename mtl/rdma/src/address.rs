@@ -1,6 +1,5 @@
 //! What one end publishes, and whether another can reach it.
 
-use crate::settings::FULL_MEMBER;
 use crate::{Error, Service};
 use rustmx_transport::PeerName;
 use std::fmt;
@@ -10,6 +9,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Covers addresses, keys and every packet of this crate. It stays the first byte of an address.
 pub const WIRE_VERSION: u8 = 2;
+
+/// The top bit of a partition key. Two members that both lack it cannot talk.
+pub const FULL_MEMBER: u16 = 0x8000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Network {
@@ -25,7 +27,7 @@ impl fmt::Display for Network {
 }
 
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -45,15 +47,16 @@ impl Gid {
     }
 }
 
+/// All that a peer needs to reach one open transport: its port's LID and GID, its QP's number, and its limits.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct Address {
     pub version: u8,
     pub service: u8,
     pub network: u8,
     /// As verbs count it: 1 is 256 bytes and 5 is 4,096.
     pub mtu: u8,
-    /// How many remote reads a queue pair of this end serves at once.
+    /// How many remote reads a QP of this end serves at once.
     pub reads: u8,
     /// Not zero if packets must carry GIDs.
     pub global: u8,
@@ -63,10 +66,10 @@ pub struct Address {
     pub manager: U16,
     pub lid: U16,
     pub partition: U16,
-    /// The UD queue pair, or the DC target.
-    pub queue: U32,
+    /// The UD QP, or the DCT.
+    pub qpn: U32,
     pub max_message: U32,
-    /// Random, so that packets meant for an earlier owner of `queue` are dropped.
+    /// Random, so that packets meant for an earlier owner of `qpn` are dropped.
     pub token: U64,
     pub name: U64,
     pub gid: Gid,
@@ -89,7 +92,7 @@ impl Address {
                 && address.network <= Network::RoceV2 as u8
                 && (1..=5).contains(&address.mtu)
                 && address.subnet_bits <= 128
-                && address.queue.get() < 1 << 24
+                && address.qpn.get() < 1 << 24
                 && address.max_message.get() as usize >= address.mtu_bytes()
         };
         Self::read_from_bytes(bytes).ok().filter(sound).ok_or_else(|| Error("its RDMA address is malformed".into()))
@@ -168,7 +171,7 @@ pub mod tests {
             manager: 1.into(),
             lid: 1.into(),
             partition: 0xffff.into(),
-            queue: (name as u32).into(),
+            qpn: (name as u32).into(),
             max_message: (1 << 30).into(),
             token: fastrand::Rng::with_seed(name).u64(..).into(),
             name: name.into(),

@@ -1,6 +1,6 @@
 //! Registered memory of our own, cut into equal slots.
 
-use crate::driver::Segment;
+use crate::driver::Sge;
 use crate::{During, Error};
 use rustmx_memory::{page_size, with_room};
 use rustmx_verbs_sys::abi::IBV_ACCESS_LOCAL_WRITE;
@@ -79,19 +79,7 @@ impl Buffers {
     }
 
     #[inline]
-    pub fn segment(&self, slot: usize, len: usize) -> Segment {
-        Segment { address: self.start_of(slot, len).addr() as u64, len: len as u32, key: self.region.local_key }
-    }
-}
-
-/// Buffers for sending. The one freed last is used next, since it is still in the cache.
-pub struct Pool {
-    pub buffers: Buffers,
-    pub free: Vec<u16>,
-}
-
-impl Pool {
-    pub fn new(context: &Arc<Context>, count: u16, slot_len: usize) -> Result<Self, Error> {
-        Ok(Self { buffers: Buffers::new(context, count.into(), slot_len)?, free: (0..count).rev().collect() })
+    pub fn sge(&self, slot: usize, len: usize) -> Sge {
+        Sge { address: self.start_of(slot, len).addr() as u64, len: len as u32, key: self.region.local_key }
     }
 }

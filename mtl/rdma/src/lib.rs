@@ -5,36 +5,40 @@
 
 mod adapter;
 mod address;
+mod ah_cache;
 #[allow(unsafe_code)]
 mod buffers;
+mod control;
 mod datagram;
 mod dc;
 mod driver;
+mod glance;
 mod kind;
 mod listing;
 mod lookup;
-mod patience;
 mod port;
 mod rc;
 mod rdma;
 mod registration;
 mod reliable;
-mod routes;
 mod scout;
 mod settings;
 mod ticker;
+mod timeout;
 mod ud;
 
+pub use glance::Glance;
 pub use kind::{Kind, Service};
 pub use listing::{Listing, Reach};
-pub use patience::Verdict;
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
-pub use rdma::{Glance, Rdma};
+pub use rdma::Rdma;
 pub use registration::expect_peers;
 pub use rustmx_memory::{Hooks, memory_released, watch_memory_hooks};
 pub use scout::Scout;
 pub use settings::Settings;
-pub use ticker::TICK;
+pub use timeout::{TICK, Verdict};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Why something cannot be done, and the remedy where there is one, worded for users.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +62,10 @@ impl Error {
         Self(format!("cannot {action}: {error}{remedy}"))
     }
 
+    fn unknown_layout(of: &str) -> Self {
+        Self(format!("libmlx5 laid out {of} in an unknown way; unset its MLX5_ variables, or use rc_verbs or ud_verbs"))
+    }
+
     /// Names the port or device on which it happened.
     fn on(self, place: &str) -> Self {
         Self(format!("{place}: {}", self.0))
@@ -73,4 +81,10 @@ impl<T> During<T> for std::io::Result<T> {
     fn during(self, action: &str) -> Result<T, Error> {
         self.map_err(|error| Error::from_verb(action, &error))
     }
+}
+
+/// A panic aborts the process, so a poisoned lock is seen only by tests that have already failed.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

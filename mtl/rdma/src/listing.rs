@@ -1,7 +1,7 @@
-//! What a rank publishes of each endpoint, so that both ends can choose among their ports alike.
+//! What a rank publishes of each open transport, so that both ends can choose among their ports alike.
 
 use crate::address::{Address, Network};
-use crate::{Error, LinkLayer, Port, Rdma, Service};
+use crate::{Error, LinkLayer, Port, Service};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -22,19 +22,24 @@ pub struct Listing {
     place: u8,
     mbps: U32,
     /// Of the scout on its port, or zero.
-    scout_queue: U32,
+    scout_qpn: U32,
     scout_token: U64,
 }
 
 impl Listing {
-    pub fn new(endpoint: &Rdma, port: &Port) -> Self {
-        let (address, mbps) = (*endpoint.local(), port.assumed_mbps().into());
-        Self { address, place: port.place, mbps, scout_queue: 0.into(), scout_token: 0.into() }
+    pub(crate) fn of(address: Address, port: &Port) -> Self {
+        Self {
+            address,
+            place: port.place,
+            mbps: port.assumed_mbps().into(),
+            scout_qpn: 0.into(),
+            scout_token: 0.into(),
+        }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         Address::parse(bytes.get(..size_of::<Address>()).unwrap_or(bytes))?;
-        let sound = |listing: &Self| listing.mbps.get() > 0 && listing.scout_queue.get() < 1 << 24;
+        let sound = |listing: &Self| listing.mbps.get() > 0 && listing.scout_qpn.get() < 1 << 24;
         Self::read_from_bytes(bytes).ok().filter(sound).ok_or_else(|| Error("its RDMA address is malformed".into()))
     }
 
@@ -79,15 +84,15 @@ impl Listing {
     }
 
     pub fn has_scout(&self) -> bool {
-        self.scout_queue.get() != 0
+        self.scout_qpn.get() != 0
     }
 
     pub(crate) fn scout(&self) -> Address {
-        Address { service: Service::Ud as u8, queue: self.scout_queue, token: self.scout_token, ..self.address }
+        Address { service: Service::Ud as u8, qpn: self.scout_qpn, token: self.scout_token, ..self.address }
     }
 
     pub(crate) fn set_scout(&mut self, scout: &Address) {
-        (self.scout_queue, self.scout_token) = (scout.queue, scout.token);
+        (self.scout_qpn, self.scout_token) = (scout.qpn, scout.token);
     }
 }
 
@@ -99,12 +104,12 @@ mod tests {
     #[test]
     fn a_listing_is_read_whole_or_refused() {
         let address = example(Service::Rc, 1);
-        let listing = Listing { address, place: 1, mbps: 10.into(), scout_queue: 5.into(), scout_token: 6.into() };
+        let listing = Listing { address, place: 1, mbps: 10.into(), scout_qpn: 5.into(), scout_token: 6.into() };
         let bytes = listing.to_bytes();
         assert_eq!(Listing::parse(&bytes).unwrap().to_bytes(), bytes);
         assert!((0..bytes.len()).all(|len| Listing::parse(&bytes[..len]).is_err()));
         assert!(Listing::parse(&Listing { mbps: 0.into(), ..listing }.to_bytes()).is_err());
-        assert!(Listing::parse(&Listing { scout_queue: u32::MAX.into(), ..listing }.to_bytes()).is_err());
+        assert!(Listing::parse(&Listing { scout_qpn: u32::MAX.into(), ..listing }.to_bytes()).is_err());
         assert!(Listing::parse(&[99]).unwrap_err().0.contains("wire version 99"));
     }
 }

@@ -11,7 +11,6 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    #[inline]
     pub fn find<K: Hash + Eq>(&self, key: K, key_of: impl Fn(u32) -> K) -> Option<u32> {
         self.entries.find(self.hasher.hash_one(&key), |&entry| key_of(entry) == key).copied()
     }

@@ -2,8 +2,7 @@
 
 use crate::address::{Gid, Network};
 use crate::settings::GidEntry;
-use crate::ticker::lock;
-use crate::{During, Error, Kind, Service, Settings};
+use crate::{During, Error, Kind, Service, Settings, lock};
 use rustmx_verbs_sys::abi::*;
 use rustmx_verbs_sys::{CompletionQueue, Context, Device, Library, QueuePair, QueuePairSpec};
 use std::fmt;
@@ -60,7 +59,7 @@ pub struct Port {
     pub(crate) place: u8,
     name: String,
     limits: Limits,
-    dc_probe: OnceLock<Result<(), Error>>,
+    dc_support: OnceLock<Result<(), Error>>,
     /// A context of the open device that its transports share, if they are to.
     shared: Option<Arc<Mutex<Weak<Context>>>>,
 }
@@ -113,8 +112,8 @@ fn ports_of(device: &Device) -> Result<Vec<Port>, Error> {
             registration_bytes: card.max_mr_size,
         };
         let name = format!("{}:{number}", device.name());
-        let (device, gids, dc_probe) = (device.clone(), Vec::new(), OnceLock::new());
-        let port = Port { device, number, attributes, gids, place: 0, name, limits, dc_probe, shared: None };
+        let (device, gids, dc_support) = (device.clone(), Vec::new(), OnceLock::new());
+        let port = Port { device, number, attributes, gids, place: 0, name, limits, dc_support, shared: None };
         Ok(if port.state() == PortState::Active { Port { gids: gid_table(&context, &port), ..port } } else { port })
     };
     (1..=card.phys_port_cnt).map(port).collect()
@@ -157,9 +156,9 @@ impl Port {
     /// The nominal rate in megabits a second.
     pub fn rate_mbps(&self) -> Option<u32> {
         // Each is a one-bit code: widths 1, 4, 8, 12 and 2, and speeds from SDR to NDR.
-        let lanes = [1, 4, 8, 12, 2].get(self.attributes.active_width.trailing_zeros() as usize)?;
+        let width = [1, 4, 8, 12, 2].get(self.attributes.active_width.trailing_zeros() as usize)?;
         let speeds = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
-        Some(lanes * speeds.get(self.attributes.active_speed.trailing_zeros() as usize)?)
+        Some(width * speeds.get(self.attributes.active_speed.trailing_zeros() as usize)?)
     }
 
     /// The rate by which ports are compared. One that has no code here is more likely new than slow.
@@ -213,7 +212,7 @@ impl Port {
         } else if kind.service() != Service::Ud && self.limits.shared_receives == 0 {
             "it has no shared receive queues; use ud_verbs".into()
         } else if kind.service() == Service::Dc {
-            return self.dc_probe.get_or_init(|| self.probe_dc().map_err(|error| error.on(&self.name))).clone();
+            return self.dc_support.get_or_init(|| self.try_dc().map_err(|error| error.on(&self.name))).clone();
         } else {
             return Ok(());
         };
@@ -253,12 +252,12 @@ impl Port {
     }
 
     /// No public attribute tells of DC, so try to make an initiator.
-    fn probe_dc(&self) -> Result<(), Error> {
+    fn try_dc(&self) -> Result<(), Error> {
         let context = Context::open(&self.device).during("open the device")?;
         let completions = &CompletionQueue::new(&context, 1).during("create a completion queue")?;
         let spec = QueuePairSpec { completions, shared: None, sends: 1, receives: 0, inline: 0 };
-        let probe = QueuePair::dc_initiator(spec).during("create a DC initiator");
-        probe.map(drop).map_err(|error| Error(format!("{error}; without DC, use rc_mlx5 or ud_mlx5")))
+        let dci = QueuePair::dc_initiator(spec).during("create a DC initiator");
+        dci.map(drop).map_err(|error| Error(format!("{error}; without DC, use rc_mlx5 or ud_mlx5")))
     }
 
     /// A missing file means that the answer is unknown.

@@ -1,22 +1,24 @@
-//! RC: a queue pair for each peer, made on first use.
+//! RC: a QP for each peer, made on first use.
 
 mod connector;
-mod probe_target;
+mod keepalive_target;
 
-use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, INLINE_CONNECTED, Segment, SendQueue, Signal};
-use crate::reliable::{Link, NO_LANE, NOBODY, Path, Receiving, Reliable, Station, Wiring};
-use crate::ticker::{Ticker, lock};
-use connector::{Connector, News};
+use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Sge, Signal};
+use crate::reliable::{Av, Iface, NO_QP, NOBODY, QpPolicy, Reliable, ReliableService, SharedQueues};
+use crate::ticker::Ticker;
+use crate::{Error, lock};
+use connector::{Connector, Event};
 use rustmx_transport::{PeerId, Sink};
 use rustmx_verbs_sys::CompletionQueue;
+use std::mem::take;
 use std::sync::{Arc, Mutex};
 
-/// 512 KiB, which lets about forty-five connections at a time send without asking for completions.
-const COMPLETIONS: u32 = 8192;
+/// 512 KiB, which lets about forty-five connections at a time send without asking for CQEs.
+const CQES: u32 = 8192;
 
+/// The RC service. Its [`Connector`] makes a QP for each peer, also while the rank computes, and a poll adopts them.
 pub struct Rc<D: Driver> {
     ticker: Ticker,
     connector: Arc<Mutex<Connector<D>>>,
@@ -24,160 +26,158 @@ pub struct Rc<D: Driver> {
     calls: usize,
 }
 
+#[derive(Default)]
 pub struct RcTarget {
     address: Address,
-    /// Set once our queue pair receives. The link gets it once the peer's does too.
-    lane: u32,
-    /// That queue pair's number.
-    queue: u32,
-    probe_target: Segment,
+    /// Set once our QP receives. The link gets it once the peer's does too.
+    qp: u32,
+    /// That QP's number.
+    qpn: u32,
+    keepalive_target: Sge,
 }
 
 impl<D: Driver> Rc<D> {
     pub fn open(mut adapter: Adapter) -> Result<Box<Reliable<Self>>, Error> {
-        let (receiving, inbox) = Receiving::open::<D>(&adapter, COMPLETIONS, CompletionQueue::new)?;
-        let connector = Arc::new(Mutex::new(Connector::open(&mut adapter, receiving.clone())?));
-        let station = Station::new(adapter, &receiving)?;
+        let (queues, cq) = SharedQueues::open::<D>(&adapter, CQES, CompletionQueue::new)?;
+        let connector = Arc::new(Mutex::new(Connector::open(&mut adapter, queues.clone())?));
         let shared = connector.clone();
         let ticker = Ticker::start(move || lock(&shared).tick())?;
-        Ok(Reliable::new(Self { ticker, connector, calls: 0 }, station, inbox))
-    }
-
-    fn adopt(&mut self, station: &mut Station<Self>, news: Vec<(Address, News<D>)>, sink: &mut dyn Sink) {
-        for (address, news) in news {
-            let peer = sink.identify(address.name());
-            let lane = station.lanes.len() as u32;
-            let link = station.link(self, peer, &address).map(|link| {
-                match &news {
-                    News::Receiving(queue, probe_target) => {
-                        let (queue, probe_target) = (queue.pair().number(), *probe_target);
-                        link.target = RcTarget { lane, queue, probe_target, ..link.target };
-                    }
-                    News::Ready if !link.failed => {
-                        (link.lane, link.overdue) = (link.target.lane, false);
-                        self.calls -= usize::from(std::mem::take(&mut link.waiting));
-                    }
-                    News::Silent(_) => link.overdue = true,
-                    _ => {}
-                }
-                link.failed
-            });
-            match news {
-                News::Receiving(queue, _) => {
-                    if link.is_ok() {
-                        station.add_sender(peer);
-                    }
-                    station.add_lane(queue, peer, true);
-                    if link != Ok(false) {
-                        station.lanes[lane as usize].stop();
-                    }
-                }
-                News::Silent(cause) if link == Ok(false) => sink.peer_silent(peer, station.adapter.cause(&cause)),
-                News::Ready | News::Silent(_) => {}
-                News::Failed(error) => station.fail(self, peer, &error),
-            }
-            if let Err(error) = link {
-                station.fail(self, peer, &error);
-            }
-        }
+        Ok(Reliable::new(Iface::new(Self { ticker, connector, calls: 0 }, adapter, &queues)?, cq))
     }
 }
 
-impl<D: Driver> Wiring for Rc<D> {
+impl<D: Driver> ReliableService for Rc<D> {
     type Driver = D;
     type Target = RcTarget;
-    type Turn = ();
+    type QpState = ();
 
     const INLINE: usize = INLINE_CONNECTED;
     const NAMES_SENDER: bool = false;
-    const SHARES_LANES: bool = false;
+    const SHARES_QPS: bool = false;
 
     fn target(&mut self, _: &Adapter, address: &Address) -> Result<RcTarget, Error> {
-        Ok(RcTarget { address: *address, lane: NO_LANE, queue: 0, probe_target: Segment::default() })
+        Ok(RcTarget { address: *address, qp: NO_QP, ..RcTarget::default() })
     }
 
-    #[inline]
-    fn sender(link: &Link<RcTarget>) -> u64 {
-        link.target.queue.into()
+    fn sender(_: u64, target: &RcTarget) -> u64 {
+        target.qpn.into()
     }
 
-    fn probe_target(target: &RcTarget) -> Segment {
-        target.probe_target
+    fn keepalive_target(target: &RcTarget) -> Sge {
+        target.keepalive_target
     }
 
-    #[inline(always)]
-    fn path(_: &()) -> Option<&Path<Self>> {
+    fn av(_: &()) -> Option<&Av<Self>> {
         None
     }
 
-    #[inline(always)]
     fn signal(_: &()) -> Signal {
         Signal::Seldom
     }
 
-    #[inline(always)]
     fn admit(&self, _: &mut ()) -> bool {
         true
     }
+}
 
-    fn find_lane(&mut self, station: &mut Station<Self>, peer: PeerId) {
-        if let Some(link) = station.links.get_mut(peer).filter(|link| !link.waiting) {
+impl<D: Driver> QpPolicy for Rc<D> {
+    fn find_qp(iface: &mut Iface<Self>, peer: PeerId) {
+        if let Some(link) = iface.links.get_mut(peer).filter(|link| !link.waiting) {
             link.waiting = true;
-            self.calls += 1;
-            lock(&self.connector).call(&link.target.address);
-            station.hurry();
+            iface.service.calls += 1;
+            lock(&iface.service.connector).call(&link.target.address);
+            iface.schedule_housekeeping();
         }
     }
 
-    #[inline]
-    fn lane_of(&self, station: &Station<Self>, queue: u32) -> Option<u32> {
-        Some(station.links.get(station.sender(queue.into())?)?.target.lane)
+    fn qp_of(iface: &Iface<Self>, qpn: u32) -> Option<u32> {
+        Some(iface.links.get(iface.sender(qpn.into())?)?.target.qp)
     }
 
-    #[inline(always)]
-    fn lane_drained(&mut self, _: &mut Station<Self>, _: u32) {}
+    fn qp_drained(_: &mut Iface<Self>, _: u32) {}
 
     /// The thread has accepted a connection since we last looked.
-    fn meet(&mut self, station: &mut Station<Self>, _: &[u8], sink: &mut dyn Sink) {
-        let news = lock(&self.connector).take_news();
-        self.adopt(station, news, sink);
+    fn meet(iface: &mut Iface<Self>, _: &[u8], sink: &mut dyn Sink) {
+        let events = take(&mut lock(&iface.service.connector).events);
+        iface.adopt(events, sink);
     }
 
-    fn tend(&mut self, station: &mut Station<Self>, sink: &mut dyn Sink) -> usize {
+    fn progress(iface: &mut Iface<Self>, sink: &mut dyn Sink) -> usize {
         // If the thread has the lock, it is doing the same.
-        let news = self.connector.try_lock().map(|mut connector| {
+        let events = iface.service.connector.try_lock().map_or(Vec::new(), |mut connector| {
             connector.answer();
-            connector.take_news()
+            take(&mut connector.events)
         });
-        let events = news.as_ref().map_or(0, Vec::len);
-        if let Some(news) = news.ok().filter(|_| events > 0) {
-            self.adopt(station, news, sink);
+        let count = events.len();
+        iface.adopt(events, sink);
+        if iface.service.calls > 0 {
+            iface.schedule_housekeeping();
         }
-        if self.calls > 0 {
-            station.hurry();
-        }
-        events
+        count
     }
 
-    fn abandon(&mut self, station: &mut Station<Self>, peer: PeerId) {
-        let Some(link) = station.links.get_mut(peer) else { return };
-        self.calls -= usize::from(std::mem::take(&mut link.waiting));
-        if let Some(lane) = station.lanes.get_mut(link.target.lane as usize) {
-            lane.stop();
+    fn abandon(iface: &mut Iface<Self>, peer: PeerId) {
+        let Some(link) = iface.links.get_mut(peer) else { return };
+        iface.service.calls -= usize::from(take(&mut link.waiting));
+        if let Some(qp) = iface.qps.get_mut(link.target.qp as usize) {
+            qp.stop();
         }
     }
 
-    fn close(&mut self, station: &mut Station<Self>) {
-        self.ticker.stop();
-        for (_, news) in lock(&self.connector).take_news() {
-            if let News::Receiving(queue, _) = news {
-                station.add_lane(queue, NOBODY, true);
+    fn close(iface: &mut Iface<Self>) {
+        iface.service.ticker.stop();
+        let left = take(&mut lock(&iface.service.connector).events);
+        for (_, event) in left {
+            if let Event::Rtr(sq, _) = event {
+                iface.add_qp(sq, NOBODY, true);
             }
         }
     }
 
-    fn counters(&self, station: &Station<Self>, report: &mut dyn FnMut(&'static str, u64)) {
-        report("connections", station.lanes.len() as u64);
-        report("retransmissions", lock(&self.connector).retransmissions());
+    fn counters(iface: &Iface<Self>, report: &mut dyn FnMut(&'static str, u64)) {
+        report("connections", iface.qps.len() as u64);
+        report("retransmissions", lock(&iface.service.connector).retransmissions);
+    }
+}
+
+impl<D: Driver> Iface<Rc<D>> {
+    fn adopt(&mut self, events: Vec<(Address, Event<D>)>, sink: &mut dyn Sink) {
+        for (address, event) in events {
+            let peer = sink.identify(address.name());
+            let (qp, mut answered) = (self.qps.len() as u32, false);
+            let link = self.link(peer, &address).map(|link| {
+                match &event {
+                    Event::Rtr(sq, keepalive_target) => {
+                        let (qpn, keepalive_target) = (sq.queue_pair().number(), *keepalive_target);
+                        link.target = RcTarget { qp, qpn, keepalive_target, ..link.target };
+                    }
+                    Event::Ready if !link.failed => {
+                        (link.qp, link.overdue) = (link.target.qp, false);
+                        answered = take(&mut link.waiting);
+                    }
+                    Event::Silent(_) => link.overdue = true,
+                    _ => {}
+                }
+                link.failed
+            });
+            self.service.calls -= usize::from(answered);
+            match event {
+                Event::Rtr(sq, _) => {
+                    if link.is_ok() {
+                        self.add_sender(peer);
+                    }
+                    self.add_qp(sq, peer, true);
+                    if link != Ok(false) {
+                        self.qps[qp as usize].stop();
+                    }
+                }
+                Event::Silent(cause) if link == Ok(false) => sink.peer_silent(peer, self.adapter.cause(&cause)),
+                Event::Ready | Event::Silent(_) => {}
+                Event::Failed(error) => self.fail(peer, &error),
+            }
+            if let Err(error) = link {
+                self.fail(peer, &error);
+            }
+        }
     }
 }

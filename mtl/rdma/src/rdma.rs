@@ -1,32 +1,23 @@
 //! The five transports as one type.
 
 use crate::adapter::Adapter;
-use crate::address::Address;
 use crate::dc::Dc;
-use crate::driver::{mlx5::Mlx5, verbs::Verbs};
+use crate::driver::{Fill, mlx5::Mlx5, verbs::Verbs};
 use crate::rc::Rc;
 use crate::reliable::Reliable;
 use crate::ud::Ud;
-use crate::{Error, Kind, Listing, Port, Settings};
+use crate::{Error, Glance, Kind, Listing, Port, Settings};
 use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Transport, Unreachable};
 
-/// One transport on one port. A process may open any number.
+/// One transport on one port: a service (RC, DC or UD) over a driver (mlx5 or verbs). A process may open any number.
+///
+/// It only dispatches. A frame goes down through [`Reliable`] or [`Ud`] to a send queue, and comes up from a CQ.
 pub enum Rdma {
     RcMlx5(Box<Reliable<Rc<Mlx5>>>),
     DcMlx5(Box<Reliable<Dc>>),
     UdMlx5(Box<Ud<Mlx5>>),
     RcVerbs(Box<Reliable<Rc<Verbs>>>),
     UdVerbs(Box<Ud<Verbs>>),
-}
-
-/// What [`Rdma::glance`] found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Glance {
-    Nothing,
-    /// It gave the sink a frame, and that will do for now.
-    Frame,
-    /// It gave the sink this many, and a whole poll must follow.
-    More(usize),
 }
 
 macro_rules! dispatch {
@@ -62,16 +53,10 @@ impl Rdma {
     }
 
     pub fn kind(&self) -> Kind {
-        match self {
-            Self::RcMlx5(_) => Kind::RcMlx5,
-            Self::DcMlx5(_) => Kind::DcMlx5,
-            Self::UdMlx5(_) => Kind::UdMlx5,
-            Self::RcVerbs(_) => Kind::RcVerbs,
-            Self::UdVerbs(_) => Kind::UdVerbs,
-        }
+        self.adapter().kind
     }
 
-    /// What [`Transport::connect`] would answer for an endpoint that this one reaches. It prepares nothing.
+    /// What [`Transport::connect`] would answer for a transport that this one reaches. It prepares nothing.
     pub fn lane_to(&self, to: &Listing) -> Lane {
         dispatch!(self, transport => transport.lane_to(&to.address))
     }
@@ -90,12 +75,18 @@ impl Rdma {
 
     /// Keeps the verbs transports out of the short path, where three choices need no jump table.
     #[inline(never)]
-    fn send_by_call(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+    fn send_by_call(&mut self, to: PeerId, len: usize, fill: impl Fill) -> Result<(), SendError> {
         dispatch!(self, transport => transport.send_with(to, len, fill))
     }
 
-    pub(crate) fn local(&self) -> &Address {
-        dispatch!(self, transport => transport.local())
+    fn adapter(&self) -> &Adapter {
+        dispatch!(self, transport => transport.adapter())
+    }
+}
+
+impl Listing {
+    pub fn new(rdma: &Rdma, port: &Port) -> Self {
+        Self::of(rdma.adapter().address, port)
     }
 }
 
@@ -109,12 +100,7 @@ impl Transport for Rdma {
     }
 
     #[inline(always)]
-    fn send_with(
-        &mut self,
-        to: PeerId,
-        max_len: usize,
-        fill: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<(), SendError> {
+    fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl Fill) -> Result<(), SendError> {
         match self {
             Self::RcMlx5(transport) => transport.send_with(to, max_len, fill),
             Self::DcMlx5(transport) => transport.send_with(to, max_len, fill),

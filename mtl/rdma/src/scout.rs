@@ -1,38 +1,26 @@
 //! Finds out by echo which of our ports reach which of a peer's, since addresses cannot show it.
 //!
-//! Each port has a small UD queue pair that answers for as long as its rank runs. What is learnt is true of the two
+//! Each port has a small UD QP that answers for as long as its rank runs. What is learnt is true of the two
 //! ports, whichever ranks use them, so it is kept by port.
 
 use crate::adapter::Adapter;
 use crate::address::Address;
+use crate::control::{ControlQp, SLOTS};
 use crate::driver::verbs::Verbs;
-use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, SendQueue, Signal, copy_of};
-use crate::ticker::{Ticker, lock};
-use crate::{Error, Kind, Listing, Port, Settings, Verdict, datagram};
+use crate::driver::{Driver, SendQueue, Signal};
+use crate::ticker::Ticker;
+use crate::{Error, Kind, Listing, Port, Settings, Verdict, datagram, lock};
 use hashbrown::HashMap;
 use rustmx_transport::PeerName;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-/// Echoes that can wait on a port at once. More are lost and repeated.
-const SLOTS: u32 = 256;
-
-#[repr(C)]
-#[derive(FromBytes, IntoBytes, Immutable)]
-struct Echo {
-    /// The receiver's token.
-    to: U64,
-    from: Address,
-    step: u8,
-}
 
 const REQUEST: u8 = 0;
 const REPLY: u8 = 1;
 /// Tells the replier too that both ways work, so that it need not ask.
 const CONFIRMATION: u8 = 2;
 
+/// A UD QP on each port and a thread that answers on them all. An echo is a request, a reply and a confirmation.
 pub struct Scout {
     // Dropped first, which stops the thread.
     _ticker: Ticker,
@@ -55,11 +43,10 @@ struct Knowledge {
 }
 
 struct ScoutPort {
-    // In this order, so that the queue pair goes before the buffers and the address handles that it uses.
-    queue: <Verbs as Driver>::Queue,
-    inbox: <Verbs as Driver>::OwnInbox,
+    // Dropped before the address handles that it uses. If it fails it falls silent, which is what peers should hear.
+    qp: ControlQp<Verbs>,
     /// Of the sends that have yet to complete.
-    paths: VecDeque<<Verbs as Driver>::Path>,
+    avs: VecDeque<<Verbs as Driver>::Av>,
     adapter: Adapter,
 }
 
@@ -74,7 +61,7 @@ impl Scout {
         Ok(Self { _ticker: Ticker::start(move || lock(&shared).answer())?, state })
     }
 
-    /// Tells peers where to ask about an endpoint on `port`.
+    /// Tells peers where to ask about a transport on `port`.
     pub fn enter(&self, port: usize, listing: &mut Listing) {
         listing.set_scout(&lock(&self.state).ports[port].adapter.address);
     }
@@ -93,7 +80,7 @@ impl Scout {
         std::mem::take(&mut state.replies)
     }
 
-    /// Whether our port reaches that endpoint's, if it is known.
+    /// Whether our port reaches that transport's, if it is known.
     pub fn reaches(&self, port: usize, to: &Listing) -> Option<bool> {
         let known = lock(&self.state).known.get(&key(&to.address)).copied().unwrap_or_default();
         ((known.reached | known.missed) >> port & 1 != 0).then_some(known.reached >> port & 1 != 0)
@@ -107,7 +94,7 @@ impl Scout {
     /// Counts one more tick in which a peer has replied on no port.
     pub fn bear(&self, silence: &mut u32) -> Verdict {
         let ports = &lock(&self.state).ports;
-        ports[0].adapter.patience.tick(silence, || ports.iter().all(|port| port.adapter.is_down()))
+        ports[0].adapter.timeout.tick(silence, || ports.iter().all(|port| port.adapter.is_down()))
     }
 }
 
@@ -118,7 +105,8 @@ fn key(address: &Address) -> ([u8; 16], u16) {
 impl State {
     fn answer(&mut self) {
         for (index, port) in self.ports.iter_mut().enumerate() {
-            for Echo { from, step, .. } in port.take() {
+            for _ in 0..SLOTS {
+                let Some((from, step)) = port.qp.receive::<u8>(&port.adapter.address) else { break };
                 if step != REQUEST {
                     self.known.entry(key(&from)).or_default().reached |= 1 << index;
                 }
@@ -130,6 +118,7 @@ impl State {
                     _ = port.send(&from, step + 1);
                 }
             }
+            port.avs.drain(..port.avs.len() - usize::from(port.qp.sq.cursors().outstanding()));
         }
     }
 }
@@ -137,54 +126,16 @@ impl State {
 impl ScoutPort {
     fn open(port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
         let mut adapter = Adapter::open(Kind::UdVerbs, port, name, settings)?;
-        let (queue, inbox) = datagram::open::<Verbs>(&mut adapter, SLOTS, size_of::<Echo>(), Ringer::Background)?;
-        Ok(Self { queue, inbox, paths: VecDeque::new(), adapter })
+        Ok(Self { qp: ControlQp::open::<u8>(&mut adapter)?, avs: VecDeque::new(), adapter })
     }
 
     fn send(&mut self, to: &Address, step: u8) -> Result<bool, Error> {
-        if !self.queue.has_room() {
+        if !self.qp.sq.has_room() {
             return Ok(false);
         }
-        let path = datagram::path::<Verbs>(&self.adapter, to)?;
-        let echo = Echo { to: to.token, from: self.adapter.address, step };
-        let posted = self.queue.send_inline(Some(&path), size_of::<Echo>(), Signal::Always, copy_of(echo.as_bytes()));
-        self.paths.extend(posted.is_ok().then_some(path));
-        Ok(posted.is_ok())
-    }
-
-    /// The sound echoes that have come.
-    fn take(&mut self) -> Vec<Echo> {
-        let mut arrivals = Arrivals { queue: &mut self.queue, local: &self.adapter.address, echoes: Vec::new() };
-        for _ in 0..2 * SLOTS {
-            if !self.inbox.take(&mut arrivals) {
-                break;
-            }
-        }
-        let Arrivals { queue, echoes, .. } = arrivals;
-        self.paths.drain(..self.paths.len() - usize::from(queue.cursors().outstanding()));
-        echoes
-    }
-}
-
-struct Arrivals<'a> {
-    queue: &'a mut <Verbs as Driver>::Queue,
-    local: &'a Address,
-    echoes: Vec<Echo>,
-}
-
-/// A port whose queue pair has failed falls silent, which is what its peers should hear.
-impl Handler for Arrivals<'_> {
-    fn received(&mut self, _: u32, packet: &[u8]) {
-        let echo = Echo::read_from_bytes(datagram::payload(packet).unwrap_or_default()).ok();
-        self.echoes.extend(echo.filter(|echo| {
-            let from = Address::parse(echo.from.as_bytes());
-            echo.to == self.local.token && from.and_then(|from| self.local.reaches(&from)).is_ok()
-        }));
-    }
-
-    fn receive_failed(&mut self, _: u32, _: Fault) {}
-
-    fn sent(&mut self, _: u32, position: Position, _: Result<(), Fault>) {
-        self.queue.complete(position);
+        let av = datagram::av::<Verbs>(&self.adapter, to)?;
+        let sent = self.qp.send(self.adapter.address, &av, to.token, step, Signal::Always);
+        self.avs.extend(sent.then_some(av));
+        Ok(sent)
     }
 }

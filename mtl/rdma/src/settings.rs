@@ -1,7 +1,7 @@
 //! What users may choose, and what is chosen for them if they do not.
 
 use crate::Error;
-use crate::address::{Gid, Network};
+use crate::address::{FULL_MEMBER, Gid, Network};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,9 +18,6 @@ pub struct Settings {
     /// How long a peer that owes an answer may stay silent before it is given up. `None` waits for ever.
     pub peer_timeout: Option<Duration>,
 }
-
-/// The top bit of a partition key. Two members that both lack it cannot talk.
-pub const FULL_MEMBER: u16 = 0x8000;
 
 /// One entry of a port's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

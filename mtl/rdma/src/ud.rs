@@ -1,4 +1,4 @@
-//! UD: one queue pair for all peers, made reliable by [`protocol`].
+//! UD: one QP for all peers, made reliable by [`protocol`].
 //!
 //! A thread shares it under a lock, and runs every timer. Whatever arrives while the rank computes, the
 //! thread acknowledges and keeps for the next poll.
@@ -9,6 +9,7 @@ mod packet;
 mod parking;
 mod peers;
 mod protocol;
+mod qp;
 mod receiving;
 mod sending;
 #[cfg(test)]
@@ -17,31 +18,33 @@ mod wire;
 
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::driver::{Driver, Fault, Handler, Inbox, Position, Ringer, Watch};
-use crate::ticker::{Ticker, lock};
-use crate::{Error, Glance, datagram};
+use crate::driver::{Cq, Cqe, DoorbellUser, Driver, Fill, SendQueue, Watch};
+use crate::ticker::Ticker;
+use crate::{Error, Glance, datagram, lock};
 use protocol::Protocol;
-use receiving::{Absent, Audience, Present};
+use qp::UdQp;
+use receiving::Consumer;
 use rustmx_transport::{Lane, PeerId, PeerName, Polling, Reads, SendError, Sink, Transport, Unreachable};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use wire::Card;
 
 /// 4 MiB at the largest MTU, which holds the full windows of eight peers.
 const RECEIVE_SLOTS: u32 = 1024;
-/// Completions in one poll: enough to spread the lock's cost, and few enough that other transports do not wait.
+/// CQEs in one poll: enough to spread the lock's cost, and few enough that other transports do not wait.
 const POLL_BATCH: usize = 16;
 /// A rendezvous saves no copy here, so it serves only to bound what waits unexpected.
 const EAGER_LIMIT: u32 = 64 << 10;
 /// Ticks between looks at the device's events, each a system call.
 const EVENT_PERIOD: u8 = 64;
 /// How long a close waits for the card to send the last acknowledgements, which needs no peer.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(100);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// A UD transport. It joins the [`Protocol`] to one QP and its CQ, which the rank and the thread reach under one lock.
+/// An idle poll takes no lock: it reads `watch` and one flag.
 pub struct Ud<D: Driver> {
     ticker: Ticker,
-    watch: <D::OwnInbox as Inbox>::Watch,
+    watch: <D::RqCq as Cq>::Watch,
     shared: Arc<Shared<D>>,
     adapter: Adapter,
 }
@@ -49,32 +52,40 @@ pub struct Ud<D: Driver> {
 struct Shared<D: Driver> {
     /// There is something for the sink, or the watch is out of date. Written under the lock.
     attention: AtomicBool,
-    endpoint: Mutex<Endpoint<D>>,
+    iface: Mutex<Iface<D>>,
 }
 
-struct Endpoint<D: Driver> {
-    inbox: D::OwnInbox,
-    protocol: Protocol<Card<D>>,
+/// The CQ, and the protocol that its CQEs feed.
+struct Iface<D: Driver> {
+    cq: D::RqCq,
+    protocol: Protocol<UdQp<D>>,
 }
 
-impl<D: Driver> Endpoint<D> {
-    /// Takes at most `most` completions, and returns how many.
-    #[inline(always)]
-    fn take(&mut self, audience: impl Audience, most: usize) -> usize {
-        let mut completions = Completions { protocol: &mut self.protocol, audience };
-        let mut taken = 0;
-        while self.inbox.take(&mut completions) {
+impl<D: Driver> Iface<D> {
+    /// Takes at most `most` CQEs, and returns how many.
+    fn take(&mut self, sink: Option<&mut dyn Sink>, most: usize) -> usize {
+        let (Self { cq, protocol }, mut consumer, mut taken) = (self, Consumer { sink, stop: false }, 0);
+        while !consumer.stop
+            && taken < most
+            && cq.poll(
+                #[inline(always)]
+                |_, cqe| match cqe {
+                    Cqe::Received(packet) => {
+                        protocol.receive(datagram::payload(packet, 0).unwrap_or_default(), &mut consumer)
+                    }
+                    Cqe::ReceiveFailed(fault) => protocol.wire.note(Err(fault)),
+                    Cqe::Sent(position, result) => protocol.wire.complete(position, result),
+                },
+            )
+        {
             taken += 1;
-            if completions.audience.is_sated() || taken == most {
-                break;
-            }
         }
         taken
     }
 
     /// Does without the engine what has to be done, and says whether the next poll must look.
     fn catch_up(&mut self) -> bool {
-        let taken = self.take(Absent, 2 * RECEIVE_SLOTS as usize);
+        let taken = self.take(None, 2 * RECEIVE_SLOTS as usize);
         if let Some(fault) = self.protocol.wire.fault {
             self.protocol.fail_all(&fault.to_string());
         }
@@ -82,56 +93,36 @@ impl<D: Driver> Endpoint<D> {
     }
 }
 
-struct Completions<'a, D: Driver, A> {
-    protocol: &'a mut Protocol<Card<D>>,
-    audience: A,
-}
-
-impl<D: Driver, A: Audience> Handler for Completions<'_, D, A> {
-    #[inline(always)]
-    fn received(&mut self, _: u32, packet: &[u8]) {
-        self.protocol.receive(datagram::payload(packet).unwrap_or_default(), &mut self.audience);
-    }
-
-    fn receive_failed(&mut self, _: u32, fault: Fault) {
-        self.protocol.wire.note(Err(fault));
-    }
-
-    fn sent(&mut self, _: u32, position: Position, result: Result<(), Fault>) {
-        self.protocol.wire.complete(position, result);
-    }
-}
-
 impl<D: Driver> Ud<D> {
     pub fn open(mut adapter: Adapter) -> Result<Box<Self>, Error> {
         let mtu = adapter.address.mtu_bytes();
-        let (queue, inbox) = datagram::open::<D>(&mut adapter, RECEIVE_SLOTS, mtu, Ringer::Foreground)?;
-        let watch = inbox.watch();
-        let protocol = Protocol::new(Card::new(adapter.clone(), queue)?, adapter.address, adapter.patience);
-        let shared =
-            Arc::new(Shared { attention: AtomicBool::new(false), endpoint: Mutex::new(Endpoint { inbox, protocol }) });
+        let (sq, cq) = datagram::open::<D>(&mut adapter, RECEIVE_SLOTS, mtu, DoorbellUser::Foreground)?;
+        let watch = cq.watch();
+        let protocol = Protocol::new(UdQp::new(adapter.clone(), sq)?, adapter.address, adapter.timeout);
+        let shared = Arc::new(Shared { attention: AtomicBool::new(false), iface: Mutex::new(Iface { cq, protocol }) });
         let (for_thread, mut ticks) = (shared.clone(), 0_u8);
         let ticker = Ticker::start(move || {
-            let mut endpoint = lock(&for_thread.endpoint);
+            let mut iface = lock(&for_thread.iface);
             ticks = ticks.wrapping_add(1);
             if ticks.is_multiple_of(EVENT_PERIOD) {
-                endpoint.protocol.wire.take_events();
+                iface.protocol.wire.take_async_events();
             }
-            let moved = endpoint.catch_up();
-            endpoint.protocol.tick();
-            if moved || endpoint.protocol.has_news() {
+            let moved = iface.catch_up();
+            iface.protocol.tick();
+            if moved || iface.protocol.has_events() {
                 for_thread.attention.store(true, Relaxed);
             }
         })?;
         Ok(Box::new(Self { ticker, watch, shared, adapter }))
     }
 
-    pub fn local(&self) -> &Address {
-        &self.adapter.address
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
     }
 
     pub fn lane_to(&self, address: &Address) -> Lane {
-        let frame_limit = protocol::frame_limit(self.local().mtu_bytes().min(address.mtu_bytes()) as u16) as u32;
+        let frame_limit =
+            protocol::frame_limit(self.adapter.address.mtu_bytes().min(address.mtu_bytes()) as u16) as u32;
         let (transport, min_piece, eager_limit) = (self.adapter.kind.name(), frame_limit, EAGER_LIMIT);
         Lane { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false }
     }
@@ -140,7 +131,7 @@ impl<D: Driver> Ud<D> {
     pub fn glance(&mut self, sink: &mut impl Sink) -> Glance {
         if self.shared.attention.load(Relaxed) {
             Glance::More(0)
-        } else if self.watch.may_have_news() {
+        } else if self.watch.may_have_cqe() {
             self.take_plain(sink)
         } else {
             Glance::Nothing
@@ -149,77 +140,74 @@ impl<D: Driver> Ud<D> {
 
     #[inline(never)]
     fn take_plain(&mut self, sink: &mut impl Sink) -> Glance {
-        let Endpoint { inbox, protocol } = &mut *lock(&self.shared.endpoint);
+        let Iface { cq, protocol } = &mut *lock(&self.shared.iface);
         // What the thread has kept came first.
-        if !protocol.has_news()
-            && let Some((_, packet)) = inbox.peek()
-            && let Some(packet) = datagram::payload(packet)
-            && let Some((peer, frame)) = protocol.receive_plain(packet)
-        {
-            let polling = sink.frame(peer, frame);
-            inbox.skip();
-            inbox.rewatch(&mut self.watch);
-            return if polling == Polling::Continue && inbox.may_have_news() { Glance::More(1) } else { Glance::Frame };
+        if protocol.has_events() {
+            return Glance::More(0);
         }
-        Glance::More(0)
+        let taken = cq.poll_receive(
+            #[inline(always)]
+            |_, packet| {
+                protocol
+                    .receive_plain(datagram::payload(packet, packet::HEADER_LEN + 1)?)
+                    .map(|(peer, frame)| sink.frame(peer, frame))
+            },
+        );
+        let Some(polling) = taken else { return Glance::More(0) };
+        cq.rewatch(&mut self.watch);
+        if polling == Polling::Continue && cq.may_have_cqe() { Glance::More(1) } else { Glance::Frame }
     }
 
     #[inline(never)]
     fn poll_busily(&mut self, sink: &mut impl Sink) -> usize {
-        let mut endpoint = lock(&self.shared.endpoint);
+        let mut iface = lock(&self.shared.iface);
         // What the thread has kept came first.
-        let kept = endpoint.protocol.has_news();
-        let events = match kept {
-            true => endpoint.protocol.tell(sink, POLL_BATCH),
-            false => endpoint.take(Present::new(sink), POLL_BATCH),
+        let events = match iface.protocol.has_events() {
+            true => iface.protocol.tell(sink, POLL_BATCH),
+            false => iface.take(Some(sink), POLL_BATCH),
         };
-        endpoint.inbox.rewatch(&mut self.watch);
-        self.shared.attention.store(endpoint.protocol.has_news(), Relaxed);
+        iface.cq.rewatch(&mut self.watch);
+        self.shared.attention.store(iface.protocol.has_events(), Relaxed);
         events
     }
 }
 
 impl<D: Driver> Transport for Ud<D> {
     fn address(&self) -> Vec<u8> {
-        zerocopy::IntoBytes::as_bytes(self.local()).to_vec()
+        zerocopy::IntoBytes::as_bytes(&self.adapter.address).to_vec()
     }
 
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let address = self.adapter.admit(name, address)?;
-        let connected = lock(&self.shared.endpoint).protocol.connect(peer, &address);
+        let connected = lock(&self.shared.iface).protocol.connect(peer, &address);
         connected.map_err(|error| self.adapter.unreachable(error))?;
         Ok(self.lane_to(&address))
     }
 
     #[inline(never)]
-    fn send_with(
-        &mut self,
-        to: PeerId,
-        max_len: usize,
-        fill: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<(), SendError> {
-        lock(&self.shared.endpoint).protocol.send_with(to, max_len, fill)
+    fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl Fill) -> Result<(), SendError> {
+        lock(&self.shared.iface).protocol.send_with(to, max_len, fill)
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        if self.watch.may_have_news() || self.shared.attention.load(Relaxed) { self.poll_busily(sink) } else { 0 }
+        if self.watch.may_have_cqe() || self.shared.attention.load(Relaxed) { self.poll_busily(sink) } else { 0 }
     }
 
     fn check(&mut self, peer: PeerId) {
-        lock(&self.shared.endpoint).protocol.check(peer);
+        lock(&self.shared.iface).protocol.check(peer);
     }
 
     fn flush(&mut self) -> bool {
-        lock(&self.shared.endpoint).protocol.flush()
+        lock(&self.shared.iface).protocol.flush()
     }
 
     fn flush_peer(&mut self, peer: PeerId) -> bool {
-        lock(&self.shared.endpoint).protocol.flush_peer(peer)
+        lock(&self.shared.iface).protocol.flush_peer(peer)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        lock(&self.shared.endpoint).protocol.counters(report);
+        lock(&self.shared.iface).protocol.counters(report);
     }
 }
 
@@ -229,15 +217,16 @@ impl<D: Driver> Drop for Ud<D> {
         if self.adapter.context.is_inherited() {
             return;
         }
-        let mut endpoint = lock(&self.shared.endpoint);
-        let deadline = Instant::now() + CLOSE_PATIENCE;
-        let mut farewells = endpoint.protocol.farewells().into_iter().peekable();
-        while Instant::now() < deadline && (farewells.peek().is_some() || endpoint.protocol.wire.is_sending()) {
-            while farewells.next_if(|&channel| endpoint.protocol.acknowledge_for_good(channel)).is_some() {}
-            if !endpoint.catch_up() {
+        let mut iface = lock(&self.shared.iface);
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        let mut final_acks = iface.protocol.final_acks().into_iter().peekable();
+        while Instant::now() < deadline && (final_acks.peek().is_some() || iface.protocol.wire.is_sending()) {
+            while final_acks.next_if(|&channel| iface.protocol.send_ack(channel, 0, true)).is_some() {}
+            if !iface.catch_up() {
                 std::thread::yield_now();
             }
         }
-        endpoint.protocol.wire.stop();
+        // The CQ and the wire share the QP, so it must let go of their buffers before either is dropped.
+        iface.protocol.wire.sq.stop();
     }
 }

@@ -1,7 +1,8 @@
 //! Devices, and an open device with its protection domain.
 
+use crate::Library;
 use crate::abi::*;
-use crate::{Handle, Library, check};
+use crate::handle::{Handle, check};
 use std::collections::VecDeque;
 use std::ffi::{CStr, OsStr, c_char};
 use std::io;
@@ -111,7 +112,7 @@ impl Drop for Opened {
     }
 }
 
-/// One protection domain on an open device.
+/// One protection domain (PD) on an open device. Every queue, memory region and AH keeps its own alive.
 pub struct Context {
     pub(crate) library: &'static Library,
     pub(crate) raw: Handle<ibv_context>,

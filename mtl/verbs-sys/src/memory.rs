@@ -1,7 +1,8 @@
 //! Registered memory.
 
-use crate::abi::{IBV_ACCESS_RELAXED_ORDERING, ibv_mr};
-use crate::{Context, Handle};
+use crate::Context;
+use crate::abi::*;
+use crate::handle::Handle;
 use std::io;
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     /// The kernel checks the range. Nothing is written until a work request, which is unsafe to post, names it.
     pub fn register(context: &Arc<Context>, address: usize, len: usize, access: u32) -> io::Result<Self> {
+        assert!(access & !(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ) == 0, "no peer may write to our memory");
         let start = std::ptr::with_exposed_provenance_mut(address);
         let register = context.library.verbs.ibv_reg_mr;
         // SAFETY: the domain is alive.

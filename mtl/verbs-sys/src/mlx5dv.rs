@@ -3,8 +3,9 @@
 //! A view's pointers are valid while its object lives.
 
 use crate::abi::*;
+use crate::handle::{Handle, check};
 use crate::library::Mlx5;
-use crate::{AddressHandle, CompletionQueue, Context, Handle, QueuePair, QueuePairSpec, SharedReceiveQueue, check};
+use crate::{AddressHandle, CompletionQueue, Context, QueuePair, QueuePairSpec, SharedReceiveQueue};
 use std::io;
 use std::sync::Arc;
 

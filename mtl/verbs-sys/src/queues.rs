@@ -1,7 +1,8 @@
 //! Completion queues, shared receive queues, queue pairs and address handles.
 
+use crate::Context;
 use crate::abi::*;
-use crate::{Context, Handle, check};
+use crate::handle::{Handle, check};
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -67,10 +68,11 @@ pub struct QueuePairSpec<'a> {
 
 pub struct QueuePair {
     pub(crate) raw: Handle<ibv_qp>,
-    pub(crate) completions: Arc<CompletionQueue>,
+    completions: Arc<CompletionQueue>,
     _shared: Option<Arc<SharedReceiveQueue>>,
     /// What the provider granted, which is at least what was asked for.
     pub capacity: ibv_qp_cap,
+    is_ud: bool,
 }
 
 impl QueuePair {
@@ -103,13 +105,22 @@ impl QueuePair {
             ..Default::default()
         };
         let raw = Handle::of_queue(|| create(&mut attributes))?;
-        let completions = spec.completions.clone();
-        Ok(Arc::new(Self { raw, completions, _shared: spec.shared.cloned(), capacity: attributes.cap }))
+        let (completions, is_ud) = (spec.completions.clone(), qp_type == IBV_QPT_UD);
+        Ok(Arc::new(Self { raw, completions, _shared: spec.shared.cloned(), capacity: attributes.cap, is_ud }))
     }
 
     #[inline]
     pub fn context(&self) -> &Arc<Context> {
         &self.completions.context
+    }
+
+    pub fn completions(&self) -> &Arc<CompletionQueue> {
+        &self.completions
+    }
+
+    /// Each send must then name an address handle.
+    pub fn is_ud(&self) -> bool {
+        self.is_ud
     }
 
     /// A DC target has its number only once it is ready to receive.

@@ -1,6 +1,6 @@
 //! The buffers of a receive queue, which may start with only some of its slots in use.
 
-use super::Segment;
+use super::Sge;
 use crate::Error;
 use crate::buffers::Buffers;
 use rustmx_verbs_sys::Context;
@@ -50,12 +50,12 @@ impl Slots {
 
     /// The whole of a slot's buffer.
     #[inline]
-    pub fn segment(&self, slot: usize) -> Segment {
+    pub fn sge(&self, slot: usize) -> Sge {
         let (buffers, slot) = self.find(slot);
-        buffers.segment(slot, buffers.slot_len())
+        buffers.sge(slot, buffers.slot_len())
     }
 
-    #[inline(always)]
+    #[inline]
     fn find(&self, slot: usize) -> (&Buffers, usize) {
         match slot.checked_sub(self.first.count()) {
             None => (&self.first, slot),

@@ -1,50 +1,47 @@
 //! Drives any provider through libibverbs.
 
-mod inbox;
-mod send;
+#[allow(unsafe_code)]
+mod cq;
+#[allow(unsafe_code)]
+mod sq;
 
 use super::{Driver, INLINE_CONNECTED};
 use crate::address::Address;
 use crate::{During, Error};
-use inbox::{Receives, VerbsInbox};
+use cq::{Receives, VerbsCq};
 use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
+use sq::{VerbsAv, VerbsSq};
 use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 pub enum Verbs {}
 
 /// The peers on one port share a handle.
-pub struct VerbsRoute {
+pub struct VerbsAh {
     port: Vec<u8>,
     handle: Arc<AddressHandle>,
 }
 
-impl AsRef<[u8]> for VerbsRoute {
+impl AsRef<[u8]> for VerbsAh {
     fn as_ref(&self) -> &[u8] {
         &self.port
     }
 }
 
-pub struct VerbsPath {
-    handle: Arc<AddressHandle>,
-    queue: u32,
-    key: u32,
-}
-
 impl Driver for Verbs {
-    type Path = VerbsPath;
-    type Route = VerbsRoute;
-    type Queue = send::VerbsQueue;
-    type SharedInbox = VerbsInbox;
-    type OwnInbox = VerbsInbox;
+    type Av = VerbsAv;
+    type Ah = VerbsAh;
+    type Sq = VerbsSq;
+    type SrqCq = VerbsCq;
+    type RqCq = VerbsCq;
 
-    fn route(handle: AddressHandle, to: &Address) -> Result<(VerbsRoute, u16), Error> {
+    fn ah(handle: AddressHandle, to: &Address) -> Result<(VerbsAh, u16), Error> {
         let port = [to.lid.as_bytes(), &to.gid.0, &[to.global]].concat();
-        Ok((VerbsRoute { port, handle: Arc::new(handle) }, 0))
+        Ok((VerbsAh { port, handle: Arc::new(handle) }, 0))
     }
 
-    fn path(route: &VerbsRoute, _: u16, queue: u32, key: u64) -> VerbsPath {
-        VerbsPath { handle: route.handle.clone(), queue, key: (key >> 32) as u32 }
+    fn av(ah: &VerbsAh, _: u16, qpn: u32, key: u64) -> VerbsAv {
+        VerbsAv { handle: ah.handle.clone(), qpn, key: (key >> 32) as u32 }
     }
 
     fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error> {
@@ -53,21 +50,16 @@ impl Driver for Verbs {
         with(INLINE_CONNECTED as u32).or_else(|_| with(64)).or_else(|_| with(0)).during("create a queue pair")
     }
 
-    fn shared_inbox(
-        completions: &Arc<CompletionQueue>,
-        shared: &Arc<SharedReceiveQueue>,
+    fn cq_with_srq(
+        cq: &Arc<CompletionQueue>,
+        srq: &Arc<SharedReceiveQueue>,
         slots: usize,
-        slot_len: usize,
-    ) -> Result<VerbsInbox, Error> {
-        VerbsInbox::new(completions, Receives::Shared(shared.clone()), slots, slot_len)
+        len: usize,
+    ) -> Result<VerbsCq, Error> {
+        VerbsCq::new(cq, Receives::Shared(srq.clone()), slots, len)
     }
 
-    fn own_inbox(
-        completions: &Arc<CompletionQueue>,
-        pair: &Arc<QueuePair>,
-        slots: usize,
-        slot_len: usize,
-    ) -> Result<VerbsInbox, Error> {
-        VerbsInbox::new(completions, Receives::Own(pair.clone()), slots, slot_len)
+    fn cq_with_rq(qp: &Arc<QueuePair>, slots: usize, len: usize) -> Result<VerbsCq, Error> {
+        VerbsCq::new(qp.completions(), Receives::Own(qp.clone()), slots, len)
     }
 }

@@ -1,51 +1,58 @@
-//! What RC and DC do with each completion.
+//! What RC and DC do with each CQE.
 
+use super::link::WINDOW;
 use super::packet::{Header, PacketKind, header_len};
-use super::station::{Silence, WINDOW, Work};
-use super::{Station, Wiring};
-use crate::driver::{Fault, Handler, Position, SendQueue};
+use super::qp::Work;
+use super::{Iface, QpPolicy};
+use crate::driver::{Cqe, Fault, SendQueue, WqeIndex};
 use rustmx_transport::{PeerId, Polling, Sink};
-
-pub struct Completions<'a, W: Wiring, S> {
-    pub wiring: &'a mut W,
-    pub station: &'a mut Station<W>,
-    pub sink: &'a mut S,
-    pub polling: Polling,
-}
 
 const MALFORMED: &str = "it sent a malformed packet";
 
-impl<W: Wiring> Station<W> {
+impl<S: QpPolicy> Iface<S> {
+    /// Takes any CQE, and gives `sink` its frame if it has one.
+    #[inline(always)]
+    pub(super) fn handle(&mut self, qpn: u32, cqe: Cqe, sink: &mut impl Sink) -> Polling {
+        match cqe {
+            Cqe::Received(packet) => {
+                let plain = self.receive_plain(qpn, packet).map(|(peer, _)| peer);
+                if let Some(peer) = plain.or_else(|| self.receive_slowly(qpn, packet, sink)) {
+                    return sink.frame(peer, &packet[header_len::<S>()..]);
+                }
+            }
+            Cqe::ReceiveFailed(Fault::Aborted) => {}
+            Cqe::ReceiveFailed(Fault::Device) => self.device_died(),
+            Cqe::ReceiveFailed(fault @ Fault::Refused(_)) => self.fail_all(&fault),
+            Cqe::ReceiveFailed(fault) => self.blame(qpn, &fault),
+            Cqe::Sent(position, result) => self.wqe_completed(qpn, position, result),
+        }
+        Polling::Continue
+    }
+
     /// Takes a frame from the same peer as the last, which needs nothing but counting. Leaves any other packet alone.
     #[inline(always)]
-    pub(super) fn receive_plain<'p>(&mut self, queue: u32, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
+    pub(super) fn receive_plain<'p>(&mut self, qpn: u32, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
         let (sender, peer) = self.last_sender;
-        if packet.len() <= header_len::<W>() {
+        if packet.len() <= header_len::<S>() {
             return None;
         }
-        let (header, frame) = Header::parse::<W>(queue, packet)?;
+        let (header, frame) = Header::parse::<S>(qpn, packet)?;
         if header.sender != sender {
             return None;
         }
         let link = self.links.get_mut(peer)?;
-        let credits = u64::from(link.credits) + u64::from(header.control);
-        if credits > WINDOW.into() || link.owed == WINDOW / 2 - 1 {
-            return None;
-        }
-        (link.credits, link.owed) = (credits as u16, link.owed.wrapping_add(1));
-        link.silence = Silence::default();
-        Some((peer, frame))
+        (link.owed != WINDOW / 2 - 1 && link.count_received(header.control, true)).then_some((peer, frame))
     }
 
     /// Takes any packet, and returns the sender if it is a sound frame.
     #[inline(never)]
-    fn receive_slowly(&mut self, wiring: &mut W, queue: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
-        let Some((header, body)) = Header::parse::<W>(queue, packet) else {
-            self.blame(wiring, queue, &MALFORMED);
+    fn receive_slowly(&mut self, qpn: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
+        let Some((header, body)) = Header::parse::<S>(qpn, packet) else {
+            self.blame(qpn, &MALFORMED);
             return None;
         };
         let peer = self.sender(header.sender).or_else(|| {
-            wiring.meet(self, packet, sink);
+            S::meet(self, packet, sink);
             self.sender(header.sender)
         });
         let Some((peer, link)) =
@@ -58,107 +65,68 @@ impl<W: Wiring> Station<W> {
         if !link.heard {
             (link.heard, self.heard) = (true, self.heard + 1);
         }
-        link.silence = Silence::default();
-        link.credits = link.credits.saturating_add(header.control as u16);
-        match header.kind().filter(|_| link.credits <= WINDOW) {
-            Some(PacketKind::Frame) if !body.is_empty() => {
-                link.owed = link.owed.wrapping_add(1);
+        let is_frame = header.kind() == Some(PacketKind::Frame) && !body.is_empty();
+        let sound = link.count_received((header.control as u16).into(), is_frame);
+        match header.kind().filter(|_| sound) {
+            Some(_) if is_frame => {
                 if link.owed == WINDOW / 2 {
                     // No frame of ours has taken the credits along, so they need a packet of their own.
-                    self.creditors.push_back(peer);
-                    self.hurry();
+                    self.grants_due.push_back(peer);
+                    self.schedule_housekeeping();
                 }
                 return Some(peer);
             }
             Some(PacketKind::Grant | PacketKind::Hello) => {}
-            _ => self.fail(wiring, peer, &MALFORMED),
+            _ => self.fail(peer, &MALFORMED),
         }
         None
     }
 
-    /// Fails the peer that is connected to `queue`. Many send to a DC target, so nobody is blamed for that.
+    /// Fails the peer that is connected to `qpn`. Many send to a DCT, so nobody is blamed for that.
     #[cold]
-    fn blame(&mut self, wiring: &mut W, queue: u32, cause: &dyn std::fmt::Display) {
+    fn blame(&mut self, qpn: u32, cause: &dyn std::fmt::Display) {
         self.dropped_packets += 1;
-        if let Some(lane) = wiring.lane_of(self, queue) {
-            self.fail(wiring, self.lanes[lane as usize].owner, cause);
-        }
-    }
-}
-
-impl<W: Wiring, S: Sink> Handler for Completions<'_, W, S> {
-    #[inline(always)]
-    fn received(&mut self, queue: u32, packet: &[u8]) {
-        let received = self.station.receive_plain(queue, packet).or_else(|| {
-            let peer = self.station.receive_slowly(self.wiring, queue, packet, self.sink)?;
-            Some((peer, &packet[header_len::<W>()..]))
-        });
-        if let Some((peer, frame)) = received {
-            self.polling = self.sink.frame(peer, frame);
+        if let Some(qp) = S::qp_of(self, qpn) {
+            self.fail(self.qps[qp as usize].owner, cause);
         }
     }
 
-    fn receive_failed(&mut self, queue: u32, fault: Fault) {
-        match fault {
-            Fault::Aborted => {}
-            Fault::Device => self.station.device_died(self.wiring),
-            Fault::Refused(_) => self.station.fail_all(self.wiring, &fault),
-            _ => self.station.blame(self.wiring, queue, &fault),
-        }
-    }
-
-    #[inline(always)]
-    fn sent(&mut self, queue: u32, position: Position, result: Result<(), Fault>) {
-        self.station.request_completed(self.wiring, queue, position, result);
-    }
-}
-
-impl<W: Wiring> Station<W> {
     #[inline(never)]
-    pub fn request_completed(&mut self, wiring: &mut W, queue: u32, position: Position, result: Result<(), Fault>) {
-        let Some(index) = wiring.lane_of(self, queue) else { return };
-        let lane = &mut self.lanes[index as usize];
-        let tail = lane.queue.cursors().tail;
-        lane.queue.complete(position);
-        self.spare_places += i32::from(lane.queue.cursors().tail.wrapping_sub(tail));
-        let (drained, holds) = (lane.is_idle(), !lane.held.is_empty());
+    pub fn wqe_completed(&mut self, qpn: u32, position: WqeIndex, result: Result<(), Fault>) {
+        let Some(index) = S::qp_of(self, qpn) else { return };
+        let qp = &mut self.qps[index as usize];
+        let tail = qp.sq.cursors().tail;
+        qp.sq.complete(position);
+        self.spare_cqes += i32::from(qp.sq.cursors().tail.wrapping_sub(tail));
+        let (drained, holds) = (qp.is_idle(), !qp.held.is_empty());
         if let Err(fault) = result {
-            lane.broken = true;
-            let owner = lane.owner;
-            self.fail(wiring, owner, &fault);
+            qp.broken = true;
+            let owner = qp.owner;
+            self.fail(owner, &fault);
         }
         if holds {
             self.release_completed(index as usize, result.is_ok());
         }
         if drained {
-            wiring.lane_drained(self, index);
+            S::qp_drained(self, index);
         }
     }
 
-    /// Frees what the lane's completed requests held.
+    /// Frees what the QP's completed WQEs held.
     #[inline(never)]
-    pub(super) fn release_completed(&mut self, lane: usize, succeeded: bool) {
-        while let lane = &mut self.lanes[lane]
-            && let Some(&(position, work)) = lane.held.front()
-            && !lane.queue.cursors().is_outstanding(position)
+    pub(super) fn release_completed(&mut self, qp: usize, succeeded: bool) {
+        while let qp = &mut self.qps[qp]
+            && let Some(&(position, work)) = qp.held.front()
+            && !qp.sq.cursors().is_outstanding(position)
         {
-            lane.held.pop_front();
+            qp.held.pop_front();
             match work {
                 Work::Buffer(buffer) => {
-                    lane.buffers -= 1;
+                    qp.buffers -= 1;
                     self.send_buffers.give_back(buffer);
                 }
                 Work::Read(read) => self.piece_completed(read, succeeded),
             }
         }
     }
-}
-
-/// Takes the completions of a transport that is closing.
-pub struct Discard;
-
-impl Handler for Discard {
-    fn received(&mut self, _: u32, _: &[u8]) {}
-    fn receive_failed(&mut self, _: u32, _: Fault) {}
-    fn sent(&mut self, _: u32, _: Position, _: Result<(), Fault>) {}
 }

@@ -1,8 +1,9 @@
 //! The header of an RC or DC packet: credits (2 bytes), kind (2), and on DC the sender's token (8).
 //!
-//! Even the longer one leaves 20 bytes for a frame in the 32 that a completion can carry.
+//! Even the longer one leaves 20 bytes for a frame in the 32 that a CQE can carry.
 
-use super::Wiring;
+use super::ReliableService;
+use crate::driver::Fill;
 
 const CONTROL: usize = 4;
 
@@ -16,20 +17,19 @@ pub enum PacketKind {
     Hello,
 }
 
-pub const fn header_len<W: Wiring>() -> usize {
-    if W::NAMES_SENDER { CONTROL + size_of::<u64>() } else { CONTROL }
+pub const fn header_len<S: ReliableService>() -> usize {
+    if S::NAMES_SENDER { CONTROL + size_of::<u64>() } else { CONTROL }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The credits returned, and above them the kind. For a frame it is just the credits.
     pub control: u32,
-    /// The sender's token or, if packets do not bear that, the number of the queue pair that received it.
+    /// The sender's token or, if packets do not bear that, the number of the QP that received it.
     pub sender: u64,
 }
 
 impl Header {
-    #[inline(always)]
     pub fn new(kind: PacketKind, credits: u16, sender: u64) -> Self {
         Self { control: (kind as u32) << u16::BITS | u32::from(credits), sender }
     }
@@ -40,22 +40,21 @@ impl Header {
 
     /// Writes the header and has `fill` write the body. Returns the packet's length.
     #[inline(always)]
-    pub fn write<W: Wiring>(self, packet: &mut [u8], fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
-        let (header, body) = packet.split_at_mut(header_len::<W>());
+    pub fn write<S: ReliableService>(self, packet: &mut [u8], fill: impl Fill) -> usize {
+        let (header, body) = packet.split_at_mut(header_len::<S>());
         header[..CONTROL].copy_from_slice(&self.control.to_le_bytes());
-        if W::NAMES_SENDER {
+        if S::NAMES_SENDER {
             header[CONTROL..].copy_from_slice(&self.sender.to_le_bytes());
         }
         header.len() + fill(body)
     }
 
-    /// Splits a packet that arrived on `queue`.
-    #[inline(always)]
-    pub fn parse<W: Wiring>(queue: u32, packet: &[u8]) -> Option<(Self, &[u8])> {
+    /// Splits a packet that arrived on `qpn`.
+    pub fn parse<S: ReliableService>(qpn: u32, packet: &[u8]) -> Option<(Self, &[u8])> {
         let (control, rest) = packet.split_first_chunk::<CONTROL>()?;
-        let (sender, body) = match W::NAMES_SENDER {
+        let (sender, body) = match S::NAMES_SENDER {
             true => rest.split_first_chunk().map(|(token, body)| (u64::from_le_bytes(*token), body))?,
-            false => (queue.into(), rest),
+            false => (qpn.into(), rest),
         };
         Some((Self { control: u32::from_le_bytes(*control), sender }, body))
     }
@@ -68,12 +67,12 @@ mod tests {
     use crate::{dc::Dc, driver::mlx5::Mlx5, rc::Rc};
     use proptest::prelude::*;
 
-    fn survives<W: Wiring>(bytes: &[u8]) {
-        let Some((header, body)) = Header::parse::<W>(7, bytes) else {
-            return assert!(bytes.len() < header_len::<W>());
+    fn survives<S: ReliableService>(bytes: &[u8]) {
+        let Some((header, body)) = Header::parse::<S>(7, bytes) else {
+            return assert!(bytes.len() < header_len::<S>());
         };
         let mut again = vec![0; bytes.len()];
-        header.write::<W>(&mut again, crate::driver::copy_of(body));
+        header.write::<S>(&mut again, crate::driver::copy_of(body));
         assert_eq!(again, bytes);
     }
 

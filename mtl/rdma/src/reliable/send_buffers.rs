@@ -1,6 +1,6 @@
 //! The buffers that frames are copied into when they are too long to be inline.
 //!
-//! A slow peer keeps those of its frames for as long as it likes. Each lane has only a share, and when so many are slow
+//! A slow peer keeps those of its frames for as long as it likes. Each QP has only a share, and when so many are slow
 //! that no buffer comes back, more are registered until all have.
 
 use crate::Error;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 const FIRST: usize = 128;
 /// Added at a time: enough for sixteen more slow peers.
 const EXTRA: usize = 32;
-/// The most that one lane holds, so that a peer that is stuck leaves buffers for the others.
+/// The most that one QP holds, so that a peer that is stuck leaves buffers for the others.
 const SHARE: usize = 32;
 /// The same once only one such share is left: still enough to overlap a copy with a send.
 const SCARCE_SHARE: usize = 2;
@@ -40,15 +40,13 @@ impl SendBuffers {
         Ok(Self { first, extra: Vec::new(), free, grow_at: None, warned: false, made: 0 })
     }
 
-    /// Whether a lane that has `held` buffers may take another now.
-    #[inline]
+    /// Whether a QP that has `held` buffers may take another now.
     pub fn offers(&mut self, held: usize, context: &Arc<Context>) -> bool {
         held < if self.free.len() > SHARE { SHARE } else { SCARCE_SHARE }
             && (!self.free.is_empty() || (held == 0 && self.grow(context)))
     }
 
     /// Returns a buffer's number, its memory and its slot there.
-    #[inline]
     pub fn take(&mut self) -> Option<(u32, &mut Buffers, usize)> {
         let buffer = self.free.pop()?;
         Some(match (buffer as usize).checked_sub(FIRST) {
@@ -57,18 +55,13 @@ impl SendBuffers {
         })
     }
 
-    #[inline]
     pub fn give_back(&mut self, buffer: u32) {
         self.free.push(buffer);
         self.grow_at = None;
-        if !self.extra.is_empty() && self.free.len() == FIRST + self.extra_count() {
+        if !self.extra.is_empty() && self.free.len() == FIRST + self.extra.len() * EXTRA {
             self.extra.clear();
             self.free.retain(|&buffer| buffer < FIRST as u32);
         }
-    }
-
-    fn extra_count(&self) -> usize {
-        self.extra.len() * EXTRA
     }
 
     #[cold]
@@ -79,7 +72,7 @@ impl SendBuffers {
         }
         match Buffers::new(context, EXTRA, self.first.slot_len()) {
             Ok(buffers) => {
-                let start = FIRST + self.extra_count();
+                let start = FIRST + self.extra.len() * EXTRA;
                 self.free.extend((start..start + EXTRA).map(|buffer| buffer as u32));
                 self.extra.push(buffers);
                 self.made += EXTRA as u64;

@@ -4,11 +4,12 @@
 #[allow(unsafe_code, dead_code)]
 mod launch;
 
-use super::packet::{Header, header_len};
-use super::station::WINDOW;
+use super::link::WINDOW;
+use super::packet::{Header, PacketKind, header_len};
 use super::*;
-use crate::driver::{copy_of, mlx5::Mlx5, verbs::Verbs};
-use crate::{Kind, Settings, dc::Dc, ports, rc::Rc};
+use crate::driver::{SendQueue, Signal, copy_of, mlx5::Mlx5, verbs::Verbs};
+use crate::{Error, Kind, Settings, dc::Dc, ports, rc::Rc};
+use rustmx_transport::{ReadFailed, ReadToken, Region};
 
 const NAME: PeerName = PeerName(7);
 const PEER: PeerId = PeerId(0);
@@ -39,9 +40,13 @@ impl Sink for Heard {
     }
 }
 
-type Open<W> = fn(Adapter) -> Result<Box<Reliable<W>>, Error>;
+type Open<S> = fn(Adapter) -> Result<Box<Reliable<S>>, Error>;
 
-fn until<W: Wiring>(end: &mut Reliable<W>, heard: &mut Heard, mut done: impl FnMut(&mut Reliable<W>, &Heard) -> bool) {
+fn until<S: QpPolicy>(
+    end: &mut Reliable<S>,
+    heard: &mut Heard,
+    mut done: impl FnMut(&mut Reliable<S>, &Heard) -> bool,
+) {
     let start = Instant::now();
     while !done(end, heard) {
         assert!(start.elapsed() < Duration::from_secs(60), "no end in sight");
@@ -53,7 +58,7 @@ fn until<W: Wiring>(end: &mut Reliable<W>, heard: &mut Heard, mut done: impl FnM
 }
 
 /// A transport that has sent itself one frame.
-fn connected<W: Wiring>(kind: Kind, open: Open<W>) -> (Box<Reliable<W>>, Heard) {
+fn connected<S: QpPolicy>(kind: Kind, open: Open<S>) -> (Box<Reliable<S>>, Heard) {
     let settings = Settings::default();
     let mut end = open(Adapter::open(kind, &ports(&settings).unwrap()[0], NAME, &settings).unwrap()).unwrap();
     let mut heard = Heard::default();
@@ -64,27 +69,27 @@ fn connected<W: Wiring>(kind: Kind, open: Open<W>) -> (Box<Reliable<W>>, Heard) 
 }
 
 /// Sends what `forge` makes of our token between two sound frames. Returns what was heard, and the packets dropped.
-fn deliver<W: Wiring>(kind: Kind, open: Open<W>, forge: impl Fn(u64) -> Vec<u8>) -> (Heard, u64) {
+fn deliver<S: QpPolicy>(kind: Kind, open: Open<S>, forge: impl Fn(u64) -> Vec<u8>) -> (Heard, u64) {
     let (mut end, mut heard) = connected(kind, open);
-    let packet = forge(end.local().token.get());
-    let Reliable { wiring, station, .. } = &mut *end;
-    let lane = station.lane_for(wiring, PEER).unwrap();
-    let station::Lane { queue, turn, .. } = &mut station.lanes[lane];
-    let posted = queue.send_inline(W::path(turn), packet.len(), Signal::Always, copy_of(&packet));
-    station.account(wiring, lane, posted);
+    let packet = forge(end.adapter().address.token.get());
+    let iface = &mut end.iface;
+    let qp = iface.qp_for(PEER).unwrap();
+    let qp::Qp { sq, state, .. } = &mut iface.qps[qp];
+    let posted = sq.send_inline(S::av(state), packet.len(), Signal::Always, copy_of(&packet));
+    iface.account(qp, posted);
 
     end.send_with(PEER, 5, copy_of(b"after")).unwrap();
     until(&mut end, &mut heard, |_, heard| heard.frames.len() + heard.failures.len() > 1);
-    (heard, end.station.dropped_packets)
+    (heard, end.iface.dropped_packets)
 }
 
-fn packet<W: Wiring>(control: u32, sender: u64, body: &[u8]) -> Vec<u8> {
-    let mut packet = vec![0; header_len::<W>() + body.len()];
-    Header { control, sender }.write::<W>(&mut packet, copy_of(body));
+fn packet<S: QpPolicy>(control: u32, sender: u64, body: &[u8]) -> Vec<u8> {
+    let mut packet = vec![0; header_len::<S>() + body.len()];
+    Header { control, sender }.write::<S>(&mut packet, copy_of(body));
     packet
 }
 
-fn check<W: Wiring>(kind: Kind, open: Open<W>) {
+fn check<S: QpPolicy>(kind: Kind, open: Open<S>) {
     let fails = |forge: &dyn Fn(u64) -> Vec<u8>| {
         let (Heard { frames, failures, .. }, _) = deliver(kind, open, forge);
         assert_eq!(frames, [b"before"], "{kind:?}: {:?}", forge(0));
@@ -96,16 +101,16 @@ fn check<W: Wiring>(kind: Kind, open: Open<W>) {
     };
     let control = |kind, credits| Header::new(kind, credits, 0).control;
     let unknown_kind = control(PacketKind::Hello, 0) + (1 << u16::BITS);
-    fails(&|token| packet::<W>(unknown_kind, token, b"body"));
-    fails(&|token| packet::<W>(control(PacketKind::Frame, 0), token, b""));
-    fails(&|token| packet::<W>(control(PacketKind::Frame, WINDOW), token, b"body"));
-    fails(&|token| packet::<W>(control(PacketKind::Grant, u16::MAX), token, b""));
-    let cut_short = |token| packet::<W>(0, token, b"")[..header_len::<W>() - 1].to_vec();
-    if W::NAMES_SENDER {
+    fails(&|token| packet::<S>(unknown_kind, token, b"body"));
+    fails(&|token| packet::<S>(control(PacketKind::Frame, 0), token, b""));
+    fails(&|token| packet::<S>(control(PacketKind::Frame, WINDOW), token, b"body"));
+    fails(&|token| packet::<S>(control(PacketKind::Grant, u16::MAX), token, b""));
+    let cut_short = |token| packet::<S>(0, token, b"")[..header_len::<S>() - 1].to_vec();
+    if S::NAMES_SENDER {
         // Nothing tells who sent these.
         is_dropped(&cut_short);
-        is_dropped(&|token| packet::<W>(control(PacketKind::Frame, 0), !token, b"body"));
-        is_dropped(&|token| packet::<W>(control(PacketKind::Hello, 0), !token, b"no address"));
+        is_dropped(&|token| packet::<S>(control(PacketKind::Frame, 0), !token, b"body"));
+        is_dropped(&|token| packet::<S>(control(PacketKind::Hello, 0), !token, b"no address"));
     } else {
         fails(&cut_short);
     }
@@ -121,19 +126,23 @@ fn a_malformed_header_fails_its_sender_or_is_dropped() {
 }
 
 #[test]
-fn the_key_of_a_probe_is_one_that_the_peer_honours() {
-    launch::run(concat!(module_path!(), "::the_key_of_a_probe_is_one_that_the_peer_honours"), &[launch::IB], || {
-        let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
-        let target = Rc::<Verbs>::probe_target(&end.station.links.get(PEER).unwrap().target);
-        let key = [&target.address.to_le_bytes()[..], &1_u64.to_le_bytes(), &target.key.to_le_bytes()].concat();
-        let byte = Box::leak(Box::new(1_u8));
-        let into = Region { address: (&raw mut *byte).expose_provenance(), len: 1 };
-        #[allow(unsafe_code)]
-        // SAFETY: the byte is never freed or used.
-        unsafe { end.read(PEER, &key, 0, into, ReadToken(0)) }.unwrap();
-        until(&mut end, &mut heard, |_, heard| !heard.reads.is_empty());
-        assert_eq!(heard.reads, [Ok(())]);
-    });
+fn the_key_of_a_keepalive_is_one_that_the_peer_honours() {
+    launch::run(
+        concat!(module_path!(), "::the_key_of_a_keepalive_is_one_that_the_peer_honours"),
+        &[launch::IB],
+        || {
+            let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
+            let target = Rc::<Verbs>::keepalive_target(&end.iface.links.get(PEER).unwrap().target);
+            let key = [&target.address.to_le_bytes()[..], &1_u64.to_le_bytes(), &target.key.to_le_bytes()].concat();
+            let byte = Box::leak(Box::new(1_u8));
+            let into = Region { address: (&raw mut *byte).expose_provenance(), len: 1 };
+            #[allow(unsafe_code)]
+            // SAFETY: the byte is never freed or used.
+            unsafe { end.iface.read(PEER, &key, 0, into, ReadToken(0)) }.unwrap();
+            until(&mut end, &mut heard, |_, heard| !heard.reads.is_empty());
+            assert_eq!(heard.reads, [Ok(())]);
+        },
+    );
 }
 
 #[test]
@@ -142,11 +151,9 @@ fn a_broken_completion_queue_fails_every_peer_now_and_later() {
         concat!(module_path!(), "::a_broken_completion_queue_fails_every_peer_now_and_later"),
         &[launch::IB],
         || {
-            use crate::driver::{Fault, Handler};
+            use crate::driver::{Cqe, Fault};
             let (mut end, mut heard) = connected(Kind::RcVerbs, Rc::<Verbs>::open);
-            let Reliable { wiring, station, .. } = &mut *end;
-            Completions { wiring, station, sink: &mut heard, polling: Polling::Continue }
-                .receive_failed(0, Fault::Device);
+            end.iface.handle(0, Cqe::ReceiveFailed(Fault::Device), &mut heard);
             until(&mut end, &mut heard, |_, heard| !heard.failures.is_empty());
             let later = end.connect(PeerId(1), NAME, &end.address()).unwrap_err().0;
             assert!([&heard.failures[0], &later].iter().all(|cause| cause.contains("fatal error")), "{later}");

@@ -1,9 +1,8 @@
 //! The state of the conversation with one peer.
 
 use super::packet::{FIRST_SEQUENCE, Header, pair_key};
-use super::parking::Parked;
-use crate::routes::Destination;
-use crate::ticker::LONGEST_WAIT;
+use crate::ah_cache::Destination;
+use crate::timeout::LONGEST_WAIT;
 use rustmx_transport::PeerId;
 use std::collections::VecDeque;
 
@@ -32,6 +31,7 @@ impl Window {
         }
     }
 
+    #[inline(never)]
     fn widen(&mut self, acknowledged: u8) {
         let step = match &mut self.growth {
             None => acknowledged,
@@ -49,6 +49,15 @@ impl Window {
     }
 }
 
+/// Unacknowledged packets that have given up their buffers.
+#[derive(Default)]
+pub struct Parked {
+    /// The last is the newest packet that the channel has numbered.
+    pub packets: VecDeque<Box<[u8]>>,
+    /// How many of the first are on their way.
+    pub sent: usize,
+}
+
 /// What a channel keeps only while packets are out of order or parked, or a frame is in fragments.
 #[derive(Default)]
 pub struct Stash {
@@ -60,7 +69,7 @@ pub struct Stash {
 
 /// What lasts of a conversation while nothing is under way. It is all that an idle peer costs, but for an index entry.
 #[derive(Clone, Copy)]
-pub struct Standing {
+pub struct PeerState {
     pub token: u64,
     pub destination: Destination,
     /// The longest packet.
@@ -74,16 +83,27 @@ pub struct Standing {
     pub failed: bool,
 }
 
-impl Standing {
+impl PeerState {
     pub fn new(token: u64, destination: Destination, mtu: u16) -> Self {
         let (next, expected, window) = (FIRST_SEQUENCE, FIRST_SEQUENCE, Window { size: FIRST_WINDOW, growth: None });
         Self { token, destination, mtu, next, expected, window, silent_checks: 0, greeted: false, failed: false }
     }
 }
 
+/// Room for channels that is never given back, so that a stencil's neighbours wake without an allocation.
+pub const KEPT_CHANNELS: usize = 8;
+
+pub enum Peer {
+    Resting(PeerState),
+    Awake { token: u64, channel: u32 },
+}
+
+const _: () = assert!(size_of::<Option<Peer>>() <= 40, "an idle peer has a budget");
+
+/// A conversation with packets under way: its AV, its window of packets in flight, its timer and what it owes.
 pub struct Channel<P> {
-    pub standing: Standing,
-    pub path: P,
+    pub state: PeerState,
+    pub av: P,
     /// Known once the engine has connected to the peer, or been told of it.
     pub peer: Option<PeerId>,
     /// Of the packets that we send.
@@ -117,12 +137,12 @@ pub struct Channel<P> {
 
 impl<P> Channel<P> {
     /// `local` is our own token.
-    pub fn new(standing: Standing, path: P, peer: Option<PeerId>, local: u64, now: u16) -> Self {
+    pub fn new(state: PeerState, av: P, peer: Option<PeerId>, local: u64, now: u16) -> Self {
         Self {
-            standing,
-            path,
+            state,
+            av,
             peer,
-            key: pair_key(local, standing.token),
+            key: pair_key(local, state.token),
             in_flight: 0,
             oldest: 0,
             newest: 0,
@@ -161,16 +181,14 @@ impl<P> Channel<P> {
     }
 
     /// The sequence number of the oldest packet in flight.
-    #[inline(always)]
     pub fn unacknowledged(&self) -> u32 {
-        self.standing.next.wrapping_sub(self.in_flight.into())
+        self.state.next.wrapping_sub(self.in_flight.into())
     }
 
     /// The header of the next packet, which takes the acknowledgement along.
-    #[inline(always)]
     pub fn header(&mut self, flags: u32) -> Header {
         self.owes_ack = false;
-        let Standing { next, expected, .. } = self.standing;
+        let PeerState { next, expected, .. } = self.state;
         Header { key: self.key.into(), sequence: next.into(), ack: expected.into(), flags: flags.into() }
     }
 }

@@ -1,8 +1,9 @@
 //! The packets in flight. Those of one channel form a list through their buffers' numbers.
 
 use super::channel::{Channel, FIRST_WAIT};
-use super::packet::ACK_NOW;
-use super::protocol::Wire;
+use super::packet::{ACK_NOW, HEADER_LEN};
+use super::wire::Wire;
+use crate::driver::Fill;
 use std::ops::{Index, IndexMut};
 
 /// 2 MiB at the largest MTU: the full windows of three peers, and some for every other.
@@ -30,33 +31,48 @@ impl Default for Flights {
 impl Index<u16> for Flights {
     type Output = Flight;
 
-    #[inline(always)]
     fn index(&self, buffer: u16) -> &Flight {
         &self.0[usize::from(buffer % MOST_BUFFERS)]
     }
 }
 
 impl IndexMut<u16> for Flights {
-    #[inline(always)]
     fn index_mut(&mut self, buffer: u16) -> &mut Flight {
         &mut self.0[usize::from(buffer % MOST_BUFFERS)]
     }
 }
 
 impl<P> Channel<P> {
-    /// The flag of the next packet that asks for an acknowledgement: if that is `urgent`, or else four times a
-    /// window, but not of a peer whose replies acknowledge as we go.
-    #[inline(always)]
-    pub fn ask(&mut self, urgent: bool) -> u32 {
-        let unasked = self.unasked.min(self.in_flight) + 1;
-        let asks = urgent || unasked > self.standing.window.size / 4;
-        self.unasked = if asks { 0 } else { unasked };
-        if asks { ACK_NOW } else { 0 }
+    /// Four times a window a packet asks for an acknowledgement, but not of a peer whose replies acknowledge as we go.
+    pub fn is_due_to_ask(&self) -> bool {
+        self.unasked.min(self.in_flight) >= self.state.window.size / 4
     }
 
-    /// The next packet, of `len` bytes, has left from `buffer`.
+    /// Numbers a packet, sends it and keeps it in flight. A `SHORT` one needs [`Wire::takes_short`], and never asks.
     #[inline(always)]
-    pub fn launch(&mut self, flights: &mut Flights, buffer: u16, len: usize) {
+    pub fn launch<const SHORT: bool, W: Wire<Av = P>>(
+        &mut self,
+        flights: &mut Flights,
+        wire: &mut W,
+        flags: u32,
+        max_len: usize,
+        fill: impl Fill,
+    ) {
+        let asks = !SHORT && (self.is_due_to_ask() || wire.spare_buffers() <= W::SCARCE);
+        self.unasked = if asks { 0 } else { self.unasked.min(self.in_flight) + 1 };
+        let header = self.header(if asks { flags | ACK_NOW } else { flags });
+        let (buffer, len) = if SHORT {
+            wire.send_short(
+                &self.av,
+                #[inline(always)]
+                |packet| header.write(&mut packet[..HEADER_LEN + max_len], fill),
+            )
+        } else {
+            let buffer = wire.take_buffer();
+            let len = header.write(wire.buffer(buffer, HEADER_LEN + max_len), fill);
+            wire.send(&self.av, buffer, len, false);
+            (buffer, len)
+        };
         (flights[buffer].len, flights[buffer].resent_before) = (len as u16, None);
         if self.in_flight == 0 {
             self.oldest = buffer;
@@ -65,7 +81,7 @@ impl<P> Channel<P> {
         }
         self.newest = buffer;
         self.in_flight += 1;
-        self.standing.next = self.standing.next.wrapping_add(1);
+        self.state.next = self.state.next.wrapping_add(1);
     }
 
     /// Takes the cumulative acknowledgement of a packet that arrived. Returns false if it is stale.
@@ -80,7 +96,7 @@ impl<P> Channel<P> {
             if self.recovering > 0 {
                 self.recovering = self.recovering.saturating_sub(count as u8);
             }
-            self.standing.window.grow(count as u8);
+            self.state.window.grow(count as u8);
             self.retire(flights, wire, count as u8);
         }
         true

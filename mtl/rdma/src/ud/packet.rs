@@ -1,5 +1,6 @@
 //! The format of a UD packet.
 
+use crate::driver::Fill;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -19,7 +20,7 @@ pub struct Header {
 impl Header {
     /// Writes the header and has `fill` write the body. Returns the packet's length.
     #[inline(always)]
-    pub fn write(self, packet: &mut [u8], fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+    pub fn write(self, packet: &mut [u8], fill: impl Fill) -> usize {
         let (header, body) = packet.split_at_mut(HEADER_LEN);
         header.copy_from_slice(self.as_bytes());
         HEADER_LEN + fill(body)
@@ -31,7 +32,7 @@ pub const ACK_NOW: u32 = 1;
 /// The frame goes on in the next packet.
 pub const MORE: u32 = 2;
 /// The body is the sender's address. It is numbered like any other packet, and is the first in its direction.
-/// Later ones are probes.
+/// Later ones are keepalives.
 pub const HELLO: u32 = 4;
 /// Not numbered. The body is a little-endian `u128`, whose bit `n` says that packet `ack + n` has arrived.
 pub const BARE_ACK: u32 = 8;

@@ -5,19 +5,11 @@
 
 use super::channel::FIRST_WAIT;
 use super::packet::{ACK_NOW, BARE_ACK, BUSY, Header, RESEND};
-use super::protocol::{Index, Protocol, Wire};
-use std::collections::VecDeque;
+use super::protocol::{Index, Protocol};
+use super::wire::Wire;
 
 /// Parked packets that may be on their way at once, so that a full window needs eight round trips.
 const BURST: usize = 16;
-
-#[derive(Default)]
-pub struct Parked {
-    /// The last is the newest packet that the channel has numbered.
-    pub packets: VecDeque<Box<[u8]>>,
-    /// How many of the first are on their way.
-    sent: usize,
-}
 
 impl<W: Wire> Protocol<W> {
     /// Parks all that is in flight. A packet must just have been resent.
@@ -39,7 +31,7 @@ impl<W: Wire> Protocol<W> {
     pub(super) fn acknowledge_parked(&mut self, index: Index, header: &Header) {
         let channel = &mut self.channels[index as usize];
         let Some(parked) = channel.stash.as_mut().map(|stash| &mut stash.parked) else { return };
-        let first = channel.standing.next.wrapping_sub(parked.packets.len() as u32);
+        let first = channel.state.next.wrapping_sub(parked.packets.len() as u32);
         let count = header.ack.get().wrapping_sub(first) as usize;
         let flags = if header.flags.get() & BARE_ACK == 0 { 0 } else { header.flags.get() };
         if count > parked.packets.len() || (count == 0 && flags & RESEND == 0) {
@@ -73,7 +65,7 @@ impl<W: Wire> Protocol<W> {
         {
             let buffer = self.wire.take_buffer();
             self.wire.buffer(buffer, packet.len()).copy_from_slice(packet);
-            self.wire.send(&channel.path, buffer, packet.len(), true);
+            self.wire.send(&channel.av, buffer, packet.len(), true);
             self.wire.free_buffer(buffer, true);
             parked.sent += 1;
             self.retransmissions += 1;

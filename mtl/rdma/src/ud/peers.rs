@@ -1,69 +1,56 @@
 //! Who has a channel. A peer has one while packets pass, and rests in a few bytes once they have stopped.
 
-use super::channel::{Channel, Standing};
-use super::protocol::{Index, News, Protocol, Wire, frame_limit};
+use super::channel::{Channel, KEPT_CHANNELS, Peer, PeerState};
+use super::protocol::{Event, Index, Protocol};
+use super::wire::Wire;
 use crate::Error;
 use crate::address::Address;
-use rustmx_transport::{PeerId, PeerName, PeerTable};
-
-/// Room for channels that is never given back, so that a stencil's neighbours wake without an allocation.
-pub const KEPT_CHANNELS: usize = 8;
+use rustmx_transport::{PeerId, PeerTable, Sink};
 
 const REOPENED: &str = "it has closed its transport and opened another";
 
-pub enum Peer {
-    Resting(Standing),
-    Awake { token: u64, channel: Index },
-}
-
-const _: () = assert!(size_of::<Option<Peer>>() <= 40, "an idle peer has a budget");
-
 fn token_of(peers: &PeerTable<Peer>, peer: u32) -> Option<u64> {
-    let (&Peer::Resting(Standing { token, .. }) | &Peer::Awake { token, .. }) = peers.get(PeerId(peer))?;
+    let (&Peer::Resting(PeerState { token, .. }) | &Peer::Awake { token, .. }) = peers.get(PeerId(peer))?;
     Some(token)
 }
 
 impl<W: Wire> Protocol<W> {
-    /// Returns the longest frame.
-    pub fn connect(&mut self, peer: PeerId, address: &Address) -> Result<usize, Error> {
+    pub fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Error> {
         let token = address.token.get();
         match (token_of(&self.peers, peer.0), self.strangers.get(&token)) {
             (Some(known), _) if known != token => return Err(Error(REOPENED.into())),
             (Some(_), _) => {}
             (None, Some(&(index, _))) => self.adopt(index, peer),
             (None, None) => {
-                let standing = self.first_standing(address)?;
-                self.enter(peer, Peer::Resting(standing));
+                let state = self.first_state(address)?;
+                self.enter(peer, Peer::Resting(state));
             }
         }
-        Ok(frame_limit(self.mtu_with(address)))
+        Ok(())
     }
 
-    fn mtu_with(&self, address: &Address) -> u16 {
-        self.local.mtu_bytes().min(address.mtu_bytes()) as u16
+    fn first_state(&mut self, address: &Address) -> Result<PeerState, Error> {
+        let mtu = self.local.mtu_bytes().min(address.mtu_bytes()) as u16;
+        Ok(PeerState::new(address.token.get(), self.wire.locate(address)?, mtu))
     }
 
-    fn first_standing(&mut self, address: &Address) -> Result<Standing, Error> {
-        Ok(Standing::new(address.token.get(), self.wire.locate(address)?, self.mtu_with(address)))
-    }
-
-    fn enter(&mut self, peer: PeerId, state: Peer) {
-        self.peers.insert(peer, state);
+    fn enter(&mut self, peer: PeerId, entry: Peer) {
+        self.peers.insert(peer, entry);
         self.by_token.insert(peer.0, |peer| token_of(&self.peers, peer));
     }
 
-    /// A stranger turns out to be `peer`.
+    /// A stranger proves to be `peer`.
     fn adopt(&mut self, index: Index, peer: PeerId) {
         let channel = &mut self.channels[index as usize];
-        let token = channel.standing.token;
+        let token = channel.state.token;
         channel.peer = Some(peer);
         self.strangers.remove(&token);
         self.enter(peer, Peer::Awake { token, channel: index });
     }
 
-    fn open_channel(&mut self, standing: Standing, peer: Option<PeerId>) -> Index {
-        let path = self.wire.path(standing.destination, standing.token);
-        self.channels.push(Channel::new(standing, path, peer, self.local.token.get(), self.now));
+    fn open_channel(&mut self, state: PeerState, peer: Option<PeerId>) -> Index {
+        let av = self.wire.av(state.destination, state.token);
+        self.channels.push(Channel::new(state, av, peer, self.local.token.get(), self.now));
         self.channels.len() as Index - 1
     }
 
@@ -71,9 +58,9 @@ impl<W: Wire> Protocol<W> {
     pub(super) fn wake(&mut self, peer: PeerId) -> Option<Index> {
         Some(match *self.peers.get(peer)? {
             Peer::Awake { channel, .. } => channel,
-            Peer::Resting(standing) => {
-                let channel = self.open_channel(standing, Some(peer));
-                self.peers.insert(peer, Peer::Awake { token: standing.token, channel });
+            Peer::Resting(state) => {
+                let channel = self.open_channel(state, Some(peer));
+                self.peers.insert(peer, Peer::Awake { token: state.token, channel });
                 channel
             }
         })
@@ -88,19 +75,23 @@ impl<W: Wire> Protocol<W> {
     }
 
     pub(super) fn meet(&mut self, stranger: &Address) -> Result<Index, Error> {
-        let standing = self.first_standing(stranger)?;
-        let index = self.open_channel(standing, None);
-        self.strangers.insert(standing.token, (index, stranger.name()));
+        let state = self.first_state(stranger)?;
+        let index = self.open_channel(state, None);
+        self.strangers.insert(state.token, (index, stranger.name()));
         Ok(index)
+    }
+
+    pub(super) fn peer_of(&mut self, index: Index, sink: &mut dyn Sink) -> Option<PeerId> {
+        self.channels[index as usize].peer.or_else(|| self.introduce(index, sink))
     }
 
     /// The engine's id for a stranger, unless that peer has an older channel, which then fails.
     #[cold]
-    pub(super) fn introduce(&mut self, index: Index, identify: impl FnOnce(PeerName) -> PeerId) -> Option<PeerId> {
-        let peer = identify(self.strangers[&self.channels[index as usize].standing.token].1);
+    fn introduce(&mut self, index: Index, sink: &mut dyn Sink) -> Option<PeerId> {
+        let peer = sink.identify(self.strangers[&self.channels[index as usize].state.token].1);
         if let Some(older) = self.wake(peer) {
             self.fail(older, REOPENED);
-            self.channels[index as usize].standing.failed = true;
+            self.channels[index as usize].state.failed = true;
             return None;
         }
         self.adopt(index, peer);
@@ -110,29 +101,29 @@ impl<W: Wire> Protocol<W> {
     /// Takes the channels of the peers that have gone quiet, and numbers the rest afresh.
     pub(super) fn sweep(&mut self) {
         // These hold channels' numbers, and are empty unless the rank computes.
-        if self.has_news() || !self.refused.is_empty() {
+        if self.has_events() || !self.refused.is_empty() {
             return;
         }
         self.last_key = Self::NO_KEY;
         self.channels.retain(|channel| match channel.peer {
             Some(peer) if channel.is_quiet(self.now) && channel.stash.is_none() => {
-                self.peers.insert(peer, Peer::Resting(channel.standing));
+                self.peers.insert(peer, Peer::Resting(channel.state));
                 false
             }
             _ => true,
         });
         self.active.clear();
         for (index, channel) in (0..).zip(&self.channels) {
-            let token = channel.standing.token;
+            let token = channel.state.token;
             self.active.extend(channel.active.then_some(index));
             if let Some(peer) = channel.peer {
                 self.peers.insert(peer, Peer::Awake { token, channel: index });
                 continue;
             }
             self.strangers.entry(token).and_modify(|stranger| stranger.0 = index);
-            // One that has only probed us can rest once the engine has given it an id.
-            if channel.is_quiet(self.now) && !channel.standing.failed {
-                self.news.push_back((index, News::Met));
+            // One that has sent only keepalives can rest once the engine has given it an id.
+            if channel.is_quiet(self.now) && !channel.state.failed {
+                self.events.push_back((index, Event::Met));
             }
         }
         let room = KEPT_CHANNELS.max(2 * self.channels.len());

@@ -3,93 +3,43 @@
 //! Packets are numbered, and each acknowledges those that came the other way. A receiver keeps packets
 //! that come early and tells which, so only the missing ones are sent again. A timer covers the rest.
 
-use super::channel::Channel;
+use super::channel::{Channel, KEPT_CHANNELS, Peer};
 use super::flights::Flights;
 use super::packet::HEADER_LEN;
-use super::peers::{KEPT_CHANNELS, Peer};
-use crate::Error;
+use super::wire::Wire;
 use crate::address::Address;
 use crate::lookup::Lookup;
-use crate::patience::Patience;
-use crate::routes::Destination;
+use crate::timeout::PeerTimeout;
 use hashbrown::HashMap;
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, PeerName, PeerTable, Sink};
 use std::collections::VecDeque;
 
-/// The longest short packet. Copying this fixed length takes a few moves, where the true one would take a call.
-pub const SHORT: usize = 60;
 /// Ticks between sweeps for quiet channels: a fraction of the time in which one goes quiet.
 const SWEEP_PERIOD: u16 = 64;
-
-/// Carries datagrams, or loses, repeats and reorders them.
-pub trait Wire {
-    type Path;
-
-    /// How many buffers there are. Their numbers start at zero, and fit [`Flights`].
-    const BUFFERS: u16;
-
-    fn locate(&mut self, to: &Address) -> Result<Destination, Error>;
-
-    fn path(&self, to: Destination, token: u64) -> Self::Path;
-
-    /// Words a failure for users.
-    fn cause(&self, what: &str) -> String;
-
-    /// Whether our own port is down.
-    fn is_down(&self) -> bool;
-
-    /// Whether a datagram that is sent now will leave.
-    fn has_room(&self) -> bool;
-
-    fn spare_buffers(&self) -> usize;
-
-    /// Needs a spare buffer.
-    fn take_buffer(&mut self) -> u16;
-
-    fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8];
-
-    /// What a buffer holds, which the wire may still be reading.
-    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8];
-
-    /// The buffer is spare once the packet that was last resent, and so every one before it, has left.
-    fn free_unacknowledged(&mut self, buffer: u16);
-
-    /// The packet in it has arrived. If it was `resent`, a copy may still be waiting to leave.
-    fn free_buffer(&mut self, buffer: u16, resent: bool);
-
-    fn send(&mut self, to: &Self::Path, buffer: u16, len: usize, resent: bool);
-
-    /// Whether [`send_short`](Self::send_short) may follow. That needs no other check for room.
-    fn takes_short(&self, to: &Self::Path) -> bool;
-
-    /// Sends what `fill` writes, of [`SHORT`] bytes, and keeps it in `buffer`. Returns its length.
-    fn send_short(&mut self, to: &Self::Path, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize;
-
-    /// Sends a short datagram that has no buffer. A `last` one must leave before the wire closes.
-    fn send_bare(&mut self, to: &Self::Path, packet: &[u8], last: bool);
-}
 
 /// A channel's number, until the next sweep.
 pub type Index = u32;
 
+/// The reliability that UD lacks, for all peers. Each busy peer has a [`Channel`]; `sending` and `receiving` move
+/// its packets, `peers` gives and takes channels, and [`tick`](Self::tick) runs the timers.
 pub struct Protocol<W: Wire> {
     pub wire: W,
     pub(super) local: Address,
-    pub(super) patience: Patience,
-    pub(super) channels: Vec<Channel<W::Path>>,
+    pub(super) timeout: PeerTimeout,
+    pub(super) channels: Vec<Channel<W::Av>>,
     pub(super) peers: PeerTable<Peer>,
     /// Of `peers`.
     pub(super) by_token: Lookup,
     /// The channels whose peer has no id yet, by token.
     pub(super) strangers: HashMap<u64, (Index, PeerName)>,
-    /// Of the last packet to arrive.
+    /// Of the last packet to arrive. It is never that of a peer that has failed.
     pub(super) last_key: (u64, Index),
     pub(super) flights: Flights,
     /// Channels that have packets in flight or owe an acknowledgement, and some that did at the last tick.
     pub(super) active: Vec<Index>,
     pub(super) now: u16,
     /// Frames that arrived while the engine was away, and the failures that followed them.
-    pub(super) news: VecDeque<(Index, News)>,
+    pub(super) events: VecDeque<(Index, Event)>,
     pub(super) kept_bytes: usize,
     pub(super) early_bytes: usize,
     pub(super) refused: Vec<Index>,
@@ -97,7 +47,7 @@ pub struct Protocol<W: Wire> {
     pub(super) dropped_packets: u64,
 }
 
-pub enum News {
+pub enum Event {
     /// Only that there is such a peer.
     Met,
     Frame(Box<[u8]>),
@@ -117,11 +67,11 @@ pub fn frame_limit(mtu: u16) -> usize {
 impl<W: Wire> Protocol<W> {
     pub(super) const NO_KEY: (u64, Index) = (0, Index::MAX);
 
-    pub fn new(wire: W, local: Address, patience: Patience) -> Self {
+    pub fn new(wire: W, local: Address, timeout: PeerTimeout) -> Self {
         Self {
             wire,
             local,
-            patience,
+            timeout,
             channels: Vec::with_capacity(KEPT_CHANNELS),
             peers: PeerTable::default(),
             by_token: Lookup::default(),
@@ -130,7 +80,7 @@ impl<W: Wire> Protocol<W> {
             flights: Flights::default(),
             active: Vec::with_capacity(KEPT_CHANNELS),
             now: 0,
-            news: VecDeque::new(),
+            events: VecDeque::new(),
             kept_bytes: 0,
             early_bytes: 0,
             refused: Vec::new(),
@@ -139,30 +89,28 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    #[inline(always)]
-    pub fn has_news(&self) -> bool {
-        !self.news.is_empty()
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
     }
 
     /// Hands over at most `most` of the frames and failures that were kept, and returns how many.
     #[inline(never)]
     pub fn tell(&mut self, sink: &mut impl Sink, most: usize) -> usize {
-        let count = self.news.len().min(most);
+        let count = self.events.len().min(most);
         for _ in 0..count {
-            let Some((index, news)) = self.news.pop_front() else { break };
-            if let News::Frame(frame) = &news {
+            let Some((index, event)) = self.events.pop_front() else { break };
+            if let Event::Frame(frame) = &event {
                 self.kept_bytes -= frame.len() + KEEPING_COST;
             }
-            let known = self.channels[index as usize].peer;
-            match (known.or_else(|| self.introduce(index, |name| sink.identify(name))), news) {
-                (Some(peer), News::Frame(frame)) => _ = sink.frame(peer, &frame),
-                (Some(peer), News::Silent(cause)) => sink.peer_silent(peer, cause),
-                (Some(peer), News::Failed(cause)) => sink.peer_failed(peer, cause),
-                (None, _) | (_, News::Met) => {}
+            match (self.peer_of(index, sink), event) {
+                (Some(peer), Event::Frame(frame)) => _ = sink.frame(peer, &frame),
+                (Some(peer), Event::Silent(cause)) => sink.peer_silent(peer, cause),
+                (Some(peer), Event::Failed(cause)) => sink.peer_failed(peer, cause),
+                (None, _) | (_, Event::Met) => {}
             }
         }
-        if self.news.is_empty() {
-            self.news.shrink_to(most);
+        if self.events.is_empty() {
+            self.events.shrink_to(most);
             self.invite_refused();
         }
         count
@@ -171,14 +119,14 @@ impl<W: Wire> Protocol<W> {
     #[cold]
     pub(super) fn fail(&mut self, index: Index, cause: &str) {
         let channel = &mut self.channels[index as usize];
-        if std::mem::replace(&mut channel.standing.failed, true) {
+        if std::mem::replace(&mut channel.state.failed, true) {
             return;
         }
-        (channel.owes_ack, channel.ready) = (false, false);
+        (channel.owes_ack, channel.ready, self.last_key) = (false, false, Self::NO_KEY);
         let early = channel.stash.take().into_iter().flat_map(|stash| stash.early).flatten();
         self.early_bytes -= early.map(|(_, body)| body.len() + KEEPING_COST).sum::<usize>();
         channel.retire(&self.flights, &mut self.wire, channel.in_flight);
-        self.news.push_back((index, News::Failed(self.wire.cause(cause))));
+        self.events.push_back((index, Event::Failed(self.wire.cause(cause))));
     }
 
     pub fn fail_all(&mut self, cause: &str) {
@@ -203,7 +151,7 @@ impl<W: Wire> Protocol<W> {
             let channel = &mut self.channels[index as usize];
             channel.active = channel.awaits_ack() || channel.owes_ack;
             channel.ready &= channel.active;
-            (channel.active_at, channel.standing.silent_checks) = (self.now, 0);
+            (channel.active_at, channel.state.silent_checks) = (self.now, 0);
             channel.active
         });
         self.active = active;

@@ -1,7 +1,8 @@
 //! The receiving half of the UD protocol.
 
 use super::packet::{ACK_NOW, BARE_ACK, BUSY, HEADER_LEN, HELLO, Header, MORE, RESEND, sender_of};
-use super::protocol::{Index, KEEPING_COST, News, Protocol, Wire, frame_limit};
+use super::protocol::{Event, Index, KEEPING_COST, Protocol, frame_limit};
+use super::wire::Wire;
 use crate::address::Address;
 use rustmx_transport::{PeerId, Polling, Sink};
 use zerocopy::{FromBytes, IntoBytes};
@@ -11,60 +12,14 @@ pub const MOST_KEPT_BYTES: usize = 8 << 20;
 /// Packets kept behind gaps. Past this they are dropped, and sent again.
 const MOST_EARLY_BYTES: usize = 4 << 20;
 /// Copies of the last acknowledgement to a peer, which cannot ask again once we have closed.
-const FAREWELLS: usize = 4;
+const FINAL_ACKS: usize = 4;
 
-/// Who takes the frames that are complete and in order.
-pub trait Audience {
-    const IS_PRESENT: bool;
-
-    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]);
-
-    fn is_sated(&self) -> bool;
-}
-
-/// The engine, when no frame is kept for it.
-pub struct Present<'a, S> {
-    sink: &'a mut S,
-    sated: bool,
-}
-
-impl<'a, S> Present<'a, S> {
-    pub fn new(sink: &'a mut S) -> Self {
-        Self { sink, sated: false }
-    }
-}
-
-impl<S: Sink> Audience for Present<'_, S> {
-    const IS_PRESENT: bool = true;
-
-    #[inline(always)]
-    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]) {
-        let known = protocol.channels[index as usize].peer;
-        if let Some(peer) = known.or_else(|| protocol.introduce(index, |name| self.sink.identify(name))) {
-            self.sated = self.sink.frame(peer, frame) == Polling::Stop;
-        }
-    }
-
-    #[inline(always)]
-    fn is_sated(&self) -> bool {
-        self.sated
-    }
-}
-
-/// The engine is away, so frames are kept.
-pub struct Absent;
-
-impl Audience for Absent {
-    const IS_PRESENT: bool = false;
-
-    fn take<W: Wire>(&mut self, protocol: &mut Protocol<W>, index: Index, frame: &[u8]) {
-        protocol.kept_bytes += frame.len() + KEEPING_COST;
-        protocol.news.push_back((index, News::Frame(frame.into())));
-    }
-
-    fn is_sated(&self) -> bool {
-        false
-    }
+/// Who takes the frames that are complete and in order. Without a sink, they are kept for the next poll.
+#[derive(Default)]
+pub struct Consumer<'a> {
+    pub sink: Option<&'a mut dyn Sink>,
+    /// The sink wants no more for now.
+    pub stop: bool,
 }
 
 const MALFORMED: &str = "it sent a malformed packet";
@@ -74,64 +29,60 @@ impl<W: Wire> Protocol<W> {
     /// that is present. Leaves any other packet alone.
     #[inline(always)]
     pub fn receive_plain<'p>(&mut self, packet: &'p [u8]) -> Option<(PeerId, &'p [u8])> {
-        let (header, frame) = Header::ref_from_prefix(packet).ok().filter(|_| packet.len() > HEADER_LEN)?;
+        let (header, frame) = Header::ref_from_prefix((packet.len() > HEADER_LEN).then_some(packet)?).ok()?;
         let (key, index) = self.last_key;
         let channel = self.channels.get_mut(index as usize).filter(|_| header.key.get() == key)?;
-        let peer = channel.peer.filter(|_| channel.active && !channel.standing.failed && channel.stash.is_none())?;
-        if header.flags.get() != 0 || header.sequence.get() != channel.standing.expected {
+        let peer = channel.peer.filter(|_| channel.active && channel.stash.is_none())?;
+        if header.flags.get() != 0 || header.sequence.get() != channel.state.expected {
             return None;
         }
-        (channel.standing.expected, channel.owes_ack) = (channel.standing.expected.wrapping_add(1), true);
+        (channel.state.expected, channel.owes_ack) = (channel.state.expected.wrapping_add(1), true);
         channel.take_ack(&self.flights, &mut self.wire, header.ack.get());
         Some((peer, frame))
     }
 
-    #[inline(always)]
-    pub fn receive<A: Audience>(&mut self, packet: &[u8], audience: &mut A) {
+    /// Takes any packet.
+    pub fn receive(&mut self, packet: &[u8], consumer: &mut Consumer) {
         let Ok((header, body)) = Header::ref_from_prefix(packet) else { return self.dropped_packets += 1 };
-        let index = match self.last_key {
-            (key, index) if key == header.key.get() && self.last_key != Self::NO_KEY => index,
-            _ => match self.identify(header, body) {
-                Some(index) => index,
-                None => return self.dropped_packets += 1,
-            },
-        };
-        let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
-        let current = channel.take_ack(&self.flights, &mut self.wire, header.ack.get());
-        let plain = flags & !ACK_NOW == 0 && !body.is_empty() && channel.stash.is_none() && !channel.standing.failed;
-        if !(A::IS_PRESENT && plain && header.sequence.get() == channel.standing.expected) {
-            return self.receive_slowly(index, header, body, current, audience);
+        let Some(index) = self.identify(header, body) else { return self.dropped_packets += 1 };
+        match consumer.sink.is_some().then(|| self.receive_plain(packet)).flatten() {
+            Some((_, frame)) => self.deliver(index, frame, consumer),
+            None => self.receive_slowly(index, header, body, consumer),
         }
-        channel.standing.expected = channel.standing.expected.wrapping_add(1);
-        self.owe_ack(index, flags & ACK_NOW != 0);
-        audience.take(self, index, body);
     }
 
-    #[inline(never)]
+    fn deliver(&mut self, index: Index, frame: &[u8], consumer: &mut Consumer) {
+        let Some(sink) = &mut consumer.sink else {
+            self.kept_bytes += frame.len() + KEEPING_COST;
+            return self.events.push_back((index, Event::Frame(frame.into())));
+        };
+        if let Some(peer) = self.peer_of(index, *sink) {
+            consumer.stop = sink.frame(peer, frame) == Polling::Stop;
+        }
+    }
+
     fn identify(&mut self, header: &Header, body: &[u8]) -> Option<Index> {
         let key = header.key.get();
+        if key == self.last_key.0 && self.last_key != Self::NO_KEY {
+            return Some(self.last_key.1);
+        }
         let token = sender_of(key, self.local.token.get());
         let index = self.wake_by_token(token).or_else(|| {
             let hello = Some(body).filter(|_| header.flags.get() & HELLO != 0)?;
             let from = Address::parse(hello).ok().filter(|from| from.token.get() == token)?;
             self.local.reaches(&from).and_then(|()| self.meet(&from)).ok()
         })?;
-        self.last_key = (key, index);
+        if !self.channels[index as usize].state.failed {
+            self.last_key = (key, index);
+        }
         Some(index)
     }
 
-    /// `current` says that the packet's acknowledgement is not stale.
     #[inline(never)]
-    fn receive_slowly<A: Audience>(
-        &mut self,
-        index: Index,
-        header: &Header,
-        body: &[u8],
-        current: bool,
-        audience: &mut A,
-    ) {
+    fn receive_slowly(&mut self, index: Index, header: &Header, body: &[u8], consumer: &mut Consumer) {
         let (flags, channel) = (header.flags.get(), &mut self.channels[index as usize]);
-        if channel.standing.failed {
+        let current = channel.take_ack(&self.flights, &mut self.wire, header.ack.get());
+        if channel.state.failed {
             return;
         }
         if channel.is_parked() {
@@ -155,14 +106,14 @@ impl<W: Wire> Protocol<W> {
         if flags & !(ACK_NOW | MORE | HELLO) != 0 || body.is_empty() {
             return self.fail(index, MALFORMED);
         }
-        let ahead = header.sequence.get().wrapping_sub(channel.standing.expected) as usize;
+        let ahead = header.sequence.get().wrapping_sub(channel.state.expected) as usize;
         let orderly = ahead == 0 && channel.stash.as_ref().is_none_or(|stash| stash.early.is_empty());
-        if ahead == 0 && !A::IS_PRESENT && self.kept_bytes >= MOST_KEPT_BYTES {
+        if ahead == 0 && consumer.sink.is_none() && self.kept_bytes >= MOST_KEPT_BYTES {
             if !std::mem::replace(&mut channel.refused, true) {
                 self.refused.push(index);
             }
         } else if ahead == 0 {
-            self.accept_run(index, flags, body, audience);
+            self.accept_run(index, flags, body, consumer);
         } else if ahead < u128::BITS as usize && !channel.refused && self.early_bytes < MOST_EARLY_BYTES {
             let early = &mut channel.stash.get_or_insert_default().early;
             early.resize(early.len().max(ahead + 1), None);
@@ -176,8 +127,8 @@ impl<W: Wire> Protocol<W> {
     }
 
     /// Accepts the packet expected, and the early ones that follow it.
-    fn accept_run(&mut self, index: Index, flags: u32, body: &[u8], audience: &mut impl Audience) {
-        self.accept(index, flags, body, audience);
+    fn accept_run(&mut self, index: Index, flags: u32, body: &[u8], consumer: &mut Consumer) {
+        self.accept(index, flags, body, consumer);
         while let Some(stash) = &mut self.channels[index as usize].stash {
             stash.early.pop_front();
             let Some((flags, body)) = stash.early.front_mut().and_then(Option::take) else {
@@ -185,34 +136,33 @@ impl<W: Wire> Protocol<W> {
                 break;
             };
             self.early_bytes -= body.len() + KEEPING_COST;
-            self.accept(index, flags, &body, audience);
+            self.accept(index, flags, &body, consumer);
         }
     }
 
-    fn accept(&mut self, index: Index, flags: u32, body: &[u8], audience: &mut impl Audience) {
+    fn accept(&mut self, index: Index, flags: u32, body: &[u8], consumer: &mut Consumer) {
         let channel = &mut self.channels[index as usize];
-        channel.standing.expected = channel.standing.expected.wrapping_add(1);
+        channel.state.expected = channel.state.expected.wrapping_add(1);
         if flags & HELLO != 0 {
             return;
         }
         if flags & MORE == 0 && channel.stash.as_ref().is_none_or(|stash| stash.fragments.is_empty()) {
-            return audience.take(self, index, body);
+            return self.deliver(index, body, consumer);
         }
         let fragments = &mut channel.stash.get_or_insert_default().fragments;
         fragments.extend_from_slice(body);
-        if fragments.len() > frame_limit(channel.standing.mtu) {
+        if fragments.len() > frame_limit(channel.state.mtu) {
             self.fail(index, MALFORMED);
         } else if flags & MORE == 0 {
             let frame = std::mem::take(fragments);
-            audience.take(self, index, &frame);
+            self.deliver(index, &frame, consumer);
         }
     }
 
     /// Unless it is wanted `now`, the acknowledgement waits for a packet that goes the other way, or for the next tick.
-    #[inline(always)]
     fn owe_ack(&mut self, index: Index, now: bool) {
         let channel = &mut self.channels[index as usize];
-        channel.owes_ack = !channel.standing.failed;
+        channel.owes_ack = !channel.state.failed;
         if !channel.active {
             channel.active = true;
             self.active.push(index);
@@ -228,10 +178,10 @@ impl<W: Wire> Protocol<W> {
     }
 
     /// Returns false if there was no room.
-    fn send_ack(&mut self, index: Index, flags: u32, last: bool) -> bool {
+    pub fn send_ack(&mut self, index: Index, flags: u32, last: bool) -> bool {
         let channel = &mut self.channels[index as usize];
-        if channel.standing.failed || !self.wire.has_room() {
-            return channel.standing.failed;
+        if channel.state.failed || !self.wire.has_room() {
+            return channel.state.failed;
         }
         let early = channel.stash.iter().flat_map(|stash| &stash.early);
         let arrived = early.rev().fold(0_u128, |arrived, packet| arrived << 1 | u128::from(packet.is_some()));
@@ -239,7 +189,7 @@ impl<W: Wire> Protocol<W> {
         let mut packet = [0; HEADER_LEN + size_of::<u128>()];
         packet[..HEADER_LEN].copy_from_slice(channel.header(BARE_ACK | flags).as_bytes());
         packet[HEADER_LEN..].copy_from_slice(&arrived.to_le_bytes());
-        self.wire.send_bare(&channel.path, &packet, last);
+        self.wire.send_bare(&channel.av, &packet, last);
         true
     }
 
@@ -251,15 +201,9 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    /// The channels to [`acknowledge_for_good`](Self::acknowledge_for_good) before closing: those whose peer may
-    /// still be repeating a packet.
-    pub fn farewells(&self) -> Vec<Index> {
+    /// The channels that get a `last` acknowledgement before closing: those whose peer may still be repeating a packet.
+    pub fn final_acks(&self) -> Vec<Index> {
         let channels = (0..).zip(&self.channels).filter(|(_, channel)| !channel.is_quiet(self.now));
-        channels.map(|(index, _)| index).collect::<Vec<_>>().repeat(FAREWELLS)
-    }
-
-    /// Returns false if there was no room.
-    pub fn acknowledge_for_good(&mut self, index: Index) -> bool {
-        self.send_ack(index, 0, true)
+        channels.map(|(index, _)| index).collect::<Vec<_>>().repeat(FINAL_ACKS)
     }
 }

@@ -1,12 +1,11 @@
 //! The sending half of the UD protocol.
 
-use super::channel::{FIRST_WAIT, SMALLEST_WINDOW};
+use super::channel::{FIRST_WAIT, Peer, SMALLEST_WINDOW};
 use super::packet::{ACK_NOW, HEADER_LEN, HELLO, MORE};
-use super::peers::Peer;
-use super::protocol::{Index, News, Protocol, SHORT, Wire};
-use crate::driver::copy_of;
-use crate::patience::Verdict;
-use crate::ticker::{CHECKS_PER_PROBE, LONGEST_WAIT};
+use super::protocol::{Event, Index, Protocol};
+use super::wire::{SHORT, Wire};
+use crate::driver::{Fill, copy_of};
+use crate::timeout::{CHECKS_PER_KEEPALIVE, LONGEST_WAIT, Verdict};
 use rustmx_transport::{MIN_FRAME_LIMIT, PeerId, SendError};
 use zerocopy::IntoBytes;
 
@@ -14,33 +13,17 @@ use zerocopy::IntoBytes;
 const BUFFERS_PER_FRAME: usize = 3;
 
 impl<W: Wire> Protocol<W> {
-    /// With so few buffers left, peers that are stuck give theirs back, and acknowledgements are asked for at once.
-    const SCARCE: usize = W::BUFFERS as usize / 4;
-
-    #[inline(always)]
-    pub fn send_with(
-        &mut self,
-        to: PeerId,
-        max_len: usize,
-        fill: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<(), SendError> {
+    pub fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl Fill) -> Result<(), SendError> {
         if max_len <= SHORT - HEADER_LEN
             && let Some(&Peer::Awake { channel, .. }) = self.peers.get(to)
             && let Some(channel) = self.channels.get_mut(channel as usize)
             && channel.ready
-            && channel.in_flight < channel.standing.window.size
-            && self.wire.spare_buffers() > Self::SCARCE
-            && self.wire.takes_short(&channel.path)
+            && channel.in_flight < channel.state.window.size
+            && !channel.is_due_to_ask()
+            && self.wire.spare_buffers() > W::SCARCE
+            && self.wire.takes_short(&channel.av)
         {
-            let (buffer, flags) = (self.wire.take_buffer(), channel.ask(false));
-            let header = channel.header(flags);
-            let len = self.wire.send_short(
-                &channel.path,
-                buffer,
-                #[inline(always)]
-                |packet| header.write(&mut packet[..HEADER_LEN + max_len], fill),
-            );
-            channel.launch(&mut self.flights, buffer, len);
+            channel.launch::<true, W>(&mut self.flights, &mut self.wire, 0, max_len, fill);
             return Ok(());
         }
         let mut fill = Some(fill);
@@ -57,18 +40,18 @@ impl<W: Wire> Protocol<W> {
     ) -> Result<(), SendError> {
         let index = self.wake(to).ok_or(SendError::PeerFailed)?;
         let channel = &self.channels[index as usize];
-        if channel.standing.failed {
+        if channel.state.failed {
             return Err(SendError::PeerFailed);
         }
         let spare = self.wire.spare_buffers();
-        let has_buffers = spare > Self::SCARCE || (spare >= BUFFERS_PER_FRAME && channel.in_flight < SMALLEST_WINDOW);
-        let has_window = channel.in_flight < channel.standing.window.size && !channel.is_parked();
+        let has_buffers = spare > W::SCARCE || (spare >= BUFFERS_PER_FRAME && channel.in_flight < SMALLEST_WINDOW);
+        let has_window = channel.in_flight < channel.state.window.size && !channel.is_parked();
         if !has_buffers || !has_window || !self.wire.has_room() {
             self.hurry(index);
             return Err(SendError::Full);
         }
-        if !channel.standing.greeted || HEADER_LEN + max_len > channel.standing.mtu.into() {
-            self.send_slowly(index, max_len, fill);
+        if !channel.state.greeted || HEADER_LEN + max_len > channel.state.mtu.into() {
+            self.send_fragments(index, max_len, fill);
         } else {
             self.send_packet(index, 0, max_len, fill);
         }
@@ -76,10 +59,10 @@ impl<W: Wire> Protocol<W> {
     }
 
     #[cold]
-    fn send_slowly(&mut self, index: Index, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
+    fn send_fragments(&mut self, index: Index, max_len: usize, fill: impl Fill) {
         let channel = &mut self.channels[index as usize];
-        let room = usize::from(channel.standing.mtu) - HEADER_LEN;
-        if !channel.standing.greeted {
+        let room = usize::from(channel.state.mtu) - HEADER_LEN;
+        if !channel.state.greeted {
             self.greet(index, 0);
         }
         let mut frame = vec![0; max_len];
@@ -87,28 +70,28 @@ impl<W: Wire> Protocol<W> {
         debug_assert!(len <= room.max(MIN_FRAME_LIMIT));
         let last = len.div_ceil(room) - 1;
         for (number, fragment) in frame[..len].chunks(room).enumerate() {
-            self.send_bytes(index, if number == last { 0 } else { MORE }, fragment);
+            self.send_packet(index, if number == last { 0 } else { MORE }, fragment.len(), copy_of(fragment));
         }
     }
 
     fn greet(&mut self, index: Index, flags: u32) {
-        self.channels[index as usize].standing.greeted = true;
+        self.channels[index as usize].state.greeted = true;
         let local = self.local;
-        self.send_bytes(index, HELLO | flags, local.as_bytes());
+        self.send_packet(index, HELLO | flags, size_of_val(&local), copy_of(local.as_bytes()));
     }
 
-    /// Probes a peer that has been silent for some checks. The probe is a packet like any other, which the peer's
-    /// thread acknowledges and does not keep, so the timer finds out the rest.
+    /// Sends a keepalive to a peer that has been silent for some checks. It is a packet like any other, which
+    /// the peer's thread acknowledges and does not keep, so the timer finds out the rest.
     pub fn check(&mut self, peer: PeerId) {
-        let standing = match self.peers.get_mut(peer) {
-            Some(Peer::Resting(standing)) => standing,
-            Some(&mut Peer::Awake { channel, .. }) => &mut self.channels[channel as usize].standing,
+        let state = match self.peers.get_mut(peer) {
+            Some(Peer::Resting(state)) => state,
+            Some(&mut Peer::Awake { channel, .. }) => &mut self.channels[channel as usize].state,
             None => return,
         };
-        standing.silent_checks = standing.silent_checks.saturating_add(1);
-        if standing.silent_checks >= CHECKS_PER_PROBE
-            && !standing.failed
-            && self.wire.spare_buffers() > Self::SCARCE
+        state.silent_checks = state.silent_checks.saturating_add(1);
+        if state.silent_checks >= CHECKS_PER_KEEPALIVE
+            && !state.failed
+            && self.wire.spare_buffers() > W::SCARCE
             && self.wire.has_room()
             && let Some(index) = self.wake(peer)
             && !self.channels[index as usize].active
@@ -117,18 +100,9 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    fn send_bytes(&mut self, index: Index, flags: u32, body: &[u8]) {
-        self.send_packet(index, flags, body.len(), copy_of(body));
-    }
-
-    #[inline(always)]
-    fn send_packet(&mut self, index: Index, flags: u32, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
+    fn send_packet(&mut self, index: Index, flags: u32, max_len: usize, fill: impl Fill) {
         let channel = &mut self.channels[index as usize];
-        let flags = flags | channel.ask(self.wire.spare_buffers() <= Self::SCARCE);
-        let buffer = self.wire.take_buffer();
-        let len = channel.header(flags).write(self.wire.buffer(buffer, HEADER_LEN + max_len), fill);
-        self.wire.send(&channel.path, buffer, len, false);
-        channel.launch(&mut self.flights, buffer, len);
+        channel.launch::<false, W>(&mut self.flights, &mut self.wire, flags, max_len, fill);
         channel.ready = true;
         if !channel.active {
             channel.active = true;
@@ -156,7 +130,7 @@ impl<W: Wire> Protocol<W> {
         let mut lost = false;
         for place in 0..reach.min(channel.in_flight.into()) {
             let flight = self.flights[buffer];
-            // A copy is lost in its turn once a packet that left after it has arrived.
+            // A copy is itself lost once a packet that left after it has arrived.
             let overtaken = flight.resent_before.is_none_or(|later| later.wrapping_sub(first) < reach);
             if arrived >> place & 1 == 0 && (overtaken || refused) {
                 self.resend(index, buffer);
@@ -173,15 +147,15 @@ impl<W: Wire> Protocol<W> {
         let channel = &mut self.channels[index as usize];
         if channel.recovering == 0 {
             channel.recovering = channel.in_flight;
-            channel.standing.window.halve();
+            channel.state.window.halve();
         }
     }
 
     fn resend(&mut self, index: Index, buffer: u16) {
         if self.wire.has_room() {
             let (channel, flight) = (&self.channels[index as usize], &mut self.flights[buffer]);
-            flight.resent_before = Some(channel.standing.next);
-            self.wire.send(&channel.path, buffer, flight.len.into(), true);
+            flight.resent_before = Some(channel.state.next);
+            self.wire.send(&channel.av, buffer, flight.len.into(), true);
             self.retransmissions += 1;
         }
     }
@@ -189,9 +163,9 @@ impl<W: Wire> Protocol<W> {
     /// One tick has passed with packets unacknowledged.
     pub(super) fn run_timer(&mut self, index: Index) {
         let channel = &mut self.channels[index as usize];
-        match self.patience.tick(&mut channel.silence, || self.wire.is_down()) {
+        match self.timeout.tick(&mut channel.silence, || self.wire.is_down()) {
             Verdict::Wait => {}
-            Verdict::Warn(cause) => self.news.push_back((index, News::Silent(self.wire.cause(&cause)))),
+            Verdict::Warn(cause) => self.events.push_back((index, Event::Silent(self.wire.cause(&cause)))),
             Verdict::GiveUp(cause) => return self.fail(index, &cause),
         }
         channel.waited += 1;
@@ -199,7 +173,7 @@ impl<W: Wire> Protocol<W> {
         if due {
             (channel.waited, channel.wait) = (0, (channel.wait * 2).min(LONGEST_WAIT));
         }
-        let scarce = self.wire.spare_buffers() <= Self::SCARCE;
+        let scarce = self.wire.spare_buffers() <= W::SCARCE;
         if (due || overdue) && scarce && channel.in_flight > 0 && self.wire.has_room() {
             let oldest = channel.oldest;
             self.resend(index, oldest);

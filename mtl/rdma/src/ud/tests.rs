@@ -1,14 +1,14 @@
 //! The UD protocol on a simulated wire, in ticks.
 
+use super::channel::Peer;
 use super::packet::{FIRST_SEQUENCE, HEADER_LEN, Header, pair_key};
-use super::peers::Peer;
-use super::protocol::{Protocol, SHORT, Wire};
-use super::receiving::{Absent, MOST_KEPT_BYTES, Present};
+use super::protocol::{Protocol, frame_limit};
+use super::receiving::{Consumer, MOST_KEPT_BYTES};
+use super::wire::{SHORT, Wire};
 use crate::address::Address;
 use crate::address::tests::{example, seeded};
-use crate::patience::{Patience, WORRY};
-use crate::routes::Destination;
-use crate::ticker::{CHECKS_PER_PROBE, TICK};
+use crate::ah_cache::Destination;
+use crate::timeout::{CHECKS_PER_KEEPALIVE, PeerTimeout, TICK, WARNING_TICKS};
 use crate::{Error, Service};
 use fastrand::Rng;
 use proptest::prelude::*;
@@ -18,7 +18,7 @@ use zerocopy::IntoBytes;
 mod silence;
 
 /// Ticks until a silent peer is given up.
-const PATIENCE: u16 = 2 * WORRY as u16;
+const TIMEOUT: u16 = 2 * WARNING_TICKS as u16;
 
 struct Paper {
     buffers: Vec<Vec<u8>>,
@@ -27,17 +27,17 @@ struct Paper {
 }
 
 impl Wire for Paper {
-    type Path = usize;
+    type Av = usize;
     const BUFFERS: u16 = 256;
 
     fn locate(&mut self, to: &Address) -> Result<Destination, Error> {
         let mut destination = Destination::default();
-        destination.queue = to.queue.get();
+        destination.qpn = to.qpn.get();
         Ok(destination)
     }
 
-    fn path(&self, to: Destination, _: u64) -> usize {
-        to.queue as usize
+    fn av(&self, to: Destination, _: u64) -> usize {
+        to.qpn as usize
     }
 
     fn cause(&self, what: &str) -> String {
@@ -87,10 +87,11 @@ impl Wire for Paper {
         self.has_room()
     }
 
-    fn send_short(&mut self, to: &usize, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+    fn send_short(&mut self, to: &usize, fill: impl crate::driver::Fill) -> (u16, usize) {
+        let buffer = self.take_buffer();
         let len = fill(self.buffer(buffer, SHORT));
         self.send(to, buffer, len, false);
-        len
+        (buffer, len)
     }
 
     fn send_bare(&mut self, to: &usize, packet: &[u8], _: bool) {
@@ -155,7 +156,7 @@ impl World {
             let address = Address { mtu, ..example(Service::Ud, name) };
             let buffers = vec![vec![0; address.mtu_bytes()]; Paper::BUFFERS.into()];
             let wire = Paper { buffers, free: (0..Paper::BUFFERS).collect(), outbox: vec![] };
-            let protocol = Protocol::new(wire, address, Patience::new(Some(TICK * PATIENCE.into())));
+            let protocol = Protocol::new(wire, address, PeerTimeout(Some(TICK * TIMEOUT.into())));
             let engine = Engine { frames: vec![vec![]; size], ..Engine::default() };
             Rank { protocol, engine, sent: vec![vec![]; size], computing: false, dead: false }
         };
@@ -166,7 +167,8 @@ impl World {
     fn send(&mut self, from: usize, to: usize, random_len: bool) -> Result<(), SendError> {
         let address = self.ranks[to].protocol.local;
         let rank = &mut self.ranks[from];
-        let limit = rank.protocol.connect(PeerId(to as u32), &address).unwrap();
+        rank.protocol.connect(PeerId(to as u32), &address).unwrap();
+        let limit = frame_limit(address.mtu_bytes() as u16);
         let limit = if random_len && self.random.bool() { SHORT - HEADER_LEN } else { limit };
         let len = if random_len { self.random.usize(1..=limit) } else { limit };
         rank.protocol.send_with(PeerId(to as u32), self.random.usize(len..=limit), |space| {
@@ -191,12 +193,12 @@ impl World {
             if fate < self.loss / 2 {
                 continue;
             }
-            if rank.computing || rank.protocol.has_news() {
-                rank.protocol.receive(&packet, &mut Absent);
+            if rank.computing || rank.protocol.has_events() {
+                rank.protocol.receive(&packet, &mut Consumer::default());
             } else if let Some((peer, frame)) = rank.protocol.receive_plain(&packet) {
                 rank.engine.frame(peer, frame);
             } else {
-                rank.protocol.receive(&packet, &mut Present::new(&mut rank.engine));
+                rank.protocol.receive(&packet, &mut Consumer { sink: Some(&mut rank.engine), stop: false });
             }
         }
         for rank in self.ranks.iter_mut().filter(|rank| !rank.computing) {
@@ -229,8 +231,8 @@ fn every_byte_arrives_in_order_under_loss_duplication_and_reordering() {
     for seed in 0..100 {
         // The smallest MTU makes fragments.
         let mut world = World::new(seed, 20, 1 + seed as u8 % 3);
-        for turn in 0.. {
-            assert!(turn < 20_000, "seed {seed} makes no progress");
+        for round in 0.. {
+            assert!(round < 20_000, "seed {seed} makes no progress");
             let unfinished = |&pair: &usize| world.ranks[pair / 3].sent[pair % 3].len() < 600;
             let pairs: Vec<_> = (0..9).filter(unfinished).collect();
             let Some(&pair) = world.random.choice(&pairs) else { break };
@@ -247,7 +249,7 @@ fn every_byte_arrives_in_order_under_loss_duplication_and_reordering() {
         }
         // From here on, only timers mend what is lost.
         world.ranks.iter_mut().for_each(|rank| rank.computing = false);
-        world.run(PATIENCE);
+        world.run(TIMEOUT);
         world.assert_all_delivered();
         let protocol = &mut world.ranks[0].protocol;
         let has_wrapped = |(_, peer): (_, &mut Peer)| matches!(peer, Peer::Resting(rest) if rest.next < FIRST_SEQUENCE);
@@ -260,9 +262,9 @@ fn every_byte_arrives_in_order_under_loss_duplication_and_reordering() {
 #[test]
 fn a_sound_wire_needs_no_retransmission_and_a_ping_pong_no_extra_packet() {
     let mut world = World::new(1, 0, 3);
-    for turn in 0..1000 {
-        world.send(turn % 2, 1 - turn % 2, true).unwrap();
-        assert!(world.ranks[turn % 2].protocol.wire.outbox.len() == 1 || turn < 2);
+    for round in 0..1000 {
+        world.send(round % 2, 1 - round % 2, true).unwrap();
+        assert!(world.ranks[round % 2].protocol.wire.outbox.len() == 1 || round < 2);
         world.hop();
     }
     let mut most = 0;
@@ -285,14 +287,14 @@ fn a_peer_that_is_only_slow_does_not_shrink_the_window() {
         world.run(2);
     }
     world.assert_all_delivered();
-    assert_eq!(world.ranks[0].protocol.channels[0].standing.window.size, 120);
+    assert_eq!(world.ranks[0].protocol.channels[0].state.window.size, 120);
 }
 
 #[test]
 fn a_rank_that_computes_keeps_a_bounded_backlog_and_is_never_declared_dead() {
     let mut world = World::new(2, 5, 5);
     world.ranks[1].computing = true;
-    for _ in 0..3 * PATIENCE {
+    for _ in 0..3 * TIMEOUT {
         while world.send(0, 1, false).is_ok() {}
         world.run(1);
     }
@@ -309,7 +311,7 @@ fn a_dead_peer_fails_on_time_and_alone() {
     let mut world = World::new(3, 0, 3);
     world.ranks[1].dead = true;
     while world.send(0, 1, true).is_ok() {}
-    world.run(PATIENCE - 1);
+    world.run(TIMEOUT - 1);
     assert_eq!(world.ranks[0].engine.failures, []);
     world.send(0, 2, true).unwrap();
     world.run(2);
@@ -321,25 +323,25 @@ fn a_dead_peer_fails_on_time_and_alone() {
 }
 
 #[test]
-fn probes_are_rare_and_fail_only_the_dead() {
+fn keepalives_are_rare_and_fail_only_the_dead() {
     let mut world = World::new(8, 0, 3);
     world.send(0, 2, true).unwrap();
     let stranger = world.ranks[1].protocol.local;
     world.ranks[0].protocol.connect(PeerId(1), &stranger).unwrap();
-    world.run(PATIENCE);
+    world.run(TIMEOUT);
     (world.ranks[1].computing, world.ranks[2].dead) = (true, true);
-    let (mut probes, mut failed_after) = (0, None);
+    let (mut keepalives, mut failed_after) = (0, None);
     for second in 1..=600 {
         world.ranks[0].protocol.check(PeerId(1));
-        probes += world.ranks[0].protocol.wire.outbox.iter().filter(|(to, _)| *to == 1).count();
+        keepalives += world.ranks[0].protocol.wire.outbox.iter().filter(|(to, _)| *to == 1).count();
         world.ranks[0].protocol.check(PeerId(2));
         world.run(100);
         failed_after = failed_after.or(world.ranks[0].engine.failures.first().map(|&(peer, _)| (peer, second)));
     }
-    assert_eq!((probes, failed_after), (600 / usize::from(CHECKS_PER_PROBE), Some((PeerId(2), 45))));
+    assert_eq!((keepalives, failed_after), (600 / usize::from(CHECKS_PER_KEEPALIVE), Some((PeerId(2), 45))));
     assert_eq!((world.ranks[0].engine.failures.len(), world.ranks[1].protocol.kept_bytes), (1, 0));
 
-    // A stranger that has only probed comes to rest like any other peer.
+    // A stranger that has sent only keepalives comes to rest like any other peer.
     world.ranks[1].computing = false;
     world.run(600);
     assert!(world.ranks[..2].iter().all(|rank| rank.protocol.channels.is_empty()));
@@ -391,7 +393,7 @@ proptest! {
     ) {
         let mut world = World::new(6, 0, 1);
         world.ranks[1].dead = true;
-        (0..8).for_each(|turn| world.send(0, 1 + turn % 2, true).unwrap());
+        (0..8).for_each(|round| world.send(0, 1 + round % 2, true).unwrap());
         let key = pair_key(world.ranks[1].protocol.local.token.get(), world.ranks[0].protocol.local.token.get()).into();
         for (sequence, ack, flags, len, byte, with_header) in packets {
             let (sequence, ack) = ((FIRST_SEQUENCE + sequence % (ack * 12 + 1)).into(), (FIRST_SEQUENCE + ack).into());

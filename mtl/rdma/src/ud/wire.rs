@@ -1,168 +1,59 @@
-//! The card as the UD protocol's wire.
+//! What the UD protocol needs of a card, so that tests can stand in for one.
 
-use super::flights::MOST_BUFFERS;
-use super::protocol::{SHORT, Wire};
-use crate::adapter::Adapter;
+use crate::Error;
 use crate::address::Address;
-use crate::buffers::Pool;
-use crate::driver::{Driver, Fault, INLINE_ADDRESSED, Position, SendQueue, Signal, copy_of};
-use crate::routes::{Destination, Routes};
-use crate::{Error, datagram};
-use rustmx_verbs_sys::Event;
+use crate::ah_cache::Destination;
+use crate::driver::Fill;
 
-pub struct Card<D: Driver> {
-    queue: D::Queue,
-    pool: Pool,
-    /// By buffer, where the request that last resent it ends.
-    resent_until: Vec<Position>,
-    /// Buffers whose packet has arrived, but which the card may still read. Reused, one would tear that copy.
-    cooling: Vec<u16>,
-    routes: Routes<D>,
-    adapter: Adapter,
-    /// Why the queue pair has stopped.
-    pub fault: Option<Fault>,
-}
+/// The longest short packet. Copying this fixed length takes a few moves, where the true one would take a call.
+pub const SHORT: usize = 60;
 
-impl<D: Driver> Card<D> {
-    pub fn new(adapter: Adapter, queue: D::Queue) -> Result<Self, Error> {
-        let pool = Pool::new(&adapter.context, Self::BUFFERS, adapter.address.mtu_bytes())?;
-        let resent_until = vec![0; Self::BUFFERS.into()];
-        Ok(Self { queue, pool, resent_until, cooling: Vec::new(), routes: Routes::new(), adapter, fault: None })
-    }
+/// Carries datagrams, or loses, repeats and reorders them.
+pub trait Wire {
+    type Av;
 
-    #[inline(always)]
-    pub fn note(&mut self, result: Result<(), Fault>) {
-        if let Err(fault) = result {
-            self.fault.get_or_insert(fault);
-        }
-    }
+    /// How many buffers there are. Their numbers start at zero, and fit `Flights`.
+    const BUFFERS: u16;
+    /// With so few buffers left, peers that are stuck give theirs back, and acknowledgements are asked for at once.
+    const SCARCE: usize = Self::BUFFERS as usize / 4;
 
-    pub fn complete(&mut self, position: Position, result: Result<(), Fault>) {
-        self.queue.complete(position);
-        self.note(result);
-        let cursors = self.queue.cursors();
-        let cooled = self.cooling.extract_if(.., |&mut buffer| !cursors.awaits(self.resent_until[usize::from(buffer)]));
-        self.pool.free.extend(cooled);
-    }
+    fn locate(&mut self, to: &Address) -> Result<Destination, Error>;
 
-    /// A dead device completes nothing, not even with an error, so only its events tell.
-    pub fn take_events(&mut self) {
-        while let Some(event) = self.adapter.context.next_event(0) {
-            if matches!(event, Event::Fatal) {
-                self.note(Err(Fault::Device));
-            }
-        }
-    }
+    fn av(&self, to: Destination, token: u64) -> Self::Av;
 
-    /// The inbox and the wire share the queue pair, so it must let go of their buffers before either is dropped.
-    pub fn stop(&mut self) {
-        self.queue.stop();
-    }
+    /// Words a failure for users.
+    fn cause(&self, what: &str) -> String;
 
-    /// Whether a datagram that asked for a completion has yet to leave.
-    pub fn is_sending(&self) -> bool {
-        self.fault.is_none() && self.queue.cursors().awaits(self.queue.cursors().signalled)
-    }
-}
+    /// Whether our own port is down.
+    fn is_down(&self) -> bool;
 
-impl<D: Driver> Wire for Card<D> {
-    type Path = D::Path;
+    /// Whether a datagram that is sent now will leave.
+    fn has_room(&self) -> bool;
 
-    const BUFFERS: u16 = MOST_BUFFERS;
+    fn spare_buffers(&self) -> usize;
 
-    fn locate(&mut self, to: &Address) -> Result<Destination, Error> {
-        self.routes.locate(&self.adapter, to)
-    }
+    /// Needs a spare buffer.
+    fn take_buffer(&mut self) -> u16;
 
-    fn path(&self, to: Destination, token: u64) -> D::Path {
-        self.routes.path(to, datagram::path_key(token))
-    }
+    fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8];
 
-    fn cause(&self, what: &str) -> String {
-        self.adapter.cause(what)
-    }
+    /// What a buffer holds, which the wire may still be reading.
+    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8];
 
-    fn is_down(&self) -> bool {
-        self.adapter.is_down()
-    }
+    /// The buffer is spare once the packet that was last resent, and so every one before it, has left.
+    fn free_unacknowledged(&mut self, buffer: u16);
 
-    #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.queue.has_room()
-    }
+    /// The packet in it has arrived. If it was `resent`, a copy may still be waiting to leave.
+    fn free_buffer(&mut self, buffer: u16, resent: bool);
 
-    #[inline(always)]
-    fn spare_buffers(&self) -> usize {
-        self.pool.free.len()
-    }
+    fn send(&mut self, to: &Self::Av, buffer: u16, len: usize, resent: bool);
 
-    #[inline(always)]
-    fn take_buffer(&mut self) -> u16 {
-        self.pool.free.pop().expect("the protocol has counted the spare buffers")
-    }
+    /// Whether [`send_short`](Self::send_short) may follow. That needs no other check for room.
+    fn takes_short(&self, to: &Self::Av) -> bool;
 
-    #[inline(always)]
-    fn buffer(&mut self, buffer: u16, len: usize) -> &mut [u8] {
-        self.pool.buffers.bytes_mut(buffer.into(), len)
-    }
+    /// Sends what `fill` writes, of [`SHORT`] bytes, and keeps it in a spare buffer. Returns that and the length.
+    fn send_short(&mut self, to: &Self::Av, fill: impl Fill) -> (u16, usize);
 
-    fn sent_packet(&self, buffer: u16, len: usize) -> &[u8] {
-        self.pool.buffers.bytes(buffer.into(), len)
-    }
-
-    fn free_unacknowledged(&mut self, buffer: u16) {
-        self.resent_until[usize::from(buffer)] = self.queue.cursors().signalled;
-        self.free_buffer(buffer, true);
-    }
-
-    #[inline(always)]
-    fn free_buffer(&mut self, buffer: u16, resent: bool) {
-        let cooling = resent && self.queue.cursors().awaits(self.resent_until[usize::from(buffer)]);
-        if cooling { &mut self.cooling } else { &mut self.pool.free }.push(buffer);
-    }
-
-    fn send(&mut self, to: &D::Path, buffer: u16, len: usize, resent: bool) {
-        if !self.has_room() {
-            return;
-        }
-        let signal = if resent { Signal::Always } else { Signal::Seldom };
-        let posted = match len <= INLINE_ADDRESSED {
-            true => self.queue.send_inline(Some(to), len, signal, copy_of(self.pool.buffers.bytes(buffer.into(), len))),
-            false => self.queue.send(Some(to), self.pool.buffers.segment(buffer.into(), len), signal),
-        };
-        self.queue.book(true);
-        self.note(posted);
-        if resent {
-            self.resent_until[usize::from(buffer)] = self.queue.cursors().head;
-        }
-    }
-
-    #[inline(always)]
-    fn takes_short(&self, to: &D::Path) -> bool {
-        self.queue.takes_short(Some(to), SHORT)
-    }
-
-    #[inline(always)]
-    fn send_short(&mut self, to: &D::Path, buffer: u16, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
-        let (kept, mut len) = (self.pool.buffers.bytes_mut(buffer.into(), SHORT), 0);
-        self.queue.send_short(
-            Some(to),
-            SHORT,
-            Signal::Seldom,
-            #[inline(always)]
-            |packet| {
-                len = fill(packet);
-                kept.copy_from_slice(packet);
-                len
-            },
-        );
-        len
-    }
-
-    fn send_bare(&mut self, to: &D::Path, packet: &[u8], last: bool) {
-        let signal = if last { Signal::Always } else { Signal::Seldom };
-        let posted = self.queue.send_inline(Some(to), packet.len(), signal, copy_of(packet));
-        self.queue.book(true);
-        self.note(posted);
-    }
+    /// Sends a short datagram that has no buffer. A `last` one must leave before the wire closes.
+    fn send_bare(&mut self, to: &Self::Av, packet: &[u8], last: bool);
 }

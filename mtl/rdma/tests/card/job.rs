@@ -84,7 +84,7 @@ pub struct Rank {
     /// It does not poll.
     pub computing: bool,
     address: Vec<u8>,
-    routes: [Option<Lane>; MOST_RANKS],
+    lanes: [Option<Lane>; MOST_RANKS],
 }
 
 impl Rank {
@@ -92,7 +92,7 @@ impl Rank {
         self.rdma.as_mut().unwrap()
     }
 
-    /// Odd ranks are polled as the busiest endpoint of a process is, and even ones as its others are.
+    /// Odd ranks are polled as the busiest transport of a process is, and even ones as its others are.
     fn poll(&mut self) -> usize {
         let Some(rdma) = &mut self.rdma else { return 0 };
         match if self.engine.rank % 2 == 1 { rdma.glance(&mut self.engine) } else { Glance::More(0) } {
@@ -143,24 +143,24 @@ impl Job {
                 sent: [0; MOST_RANKS],
                 computing: false,
                 address,
-                routes: [None; MOST_RANKS],
+                lanes: [None; MOST_RANKS],
             }
         };
         Self { ranks: ranks.iter().enumerate().map(open).collect() }
     }
 
     /// Connects on first use.
-    pub fn route(&mut self, from: usize, to: usize) -> Lane {
-        if self.ranks[from].routes[to].is_none() {
+    pub fn lane(&mut self, from: usize, to: usize) -> Lane {
+        if self.ranks[from].lanes[to].is_none() {
             let address = self.ranks[to].address.clone();
-            self.ranks[from].routes[to] = Some(self.ranks[from].rdma().connect(id(to), name(to), &address).unwrap());
+            self.ranks[from].lanes[to] = Some(self.ranks[from].rdma().connect(id(to), name(to), &address).unwrap());
         }
-        self.ranks[from].routes[to].unwrap()
+        self.ranks[from].lanes[to].unwrap()
     }
 
     /// Sends `len` bytes, or the longest frame if that is shorter. Every third asks for more room than it uses.
     pub fn try_send(&mut self, from: usize, to: usize, len: usize) -> Result<(), SendError> {
-        let limit = self.route(from, to).frame_limit as usize;
+        let limit = self.lane(from, to).frame_limit as usize;
         let (rank, len) = (&mut self.ranks[from], len.min(limit));
         let number = rank.sent[to];
         let max_len = if number % 3 == 2 { (len + 30).min(limit) } else { len };
@@ -202,7 +202,7 @@ impl Job {
 
     /// As the engine does once a second while `waiter` waits for `peer`.
     pub fn check(&mut self, waiter: usize, peer: usize) {
-        self.route(waiter, peer);
+        self.lane(waiter, peer);
         self.ranks[waiter].rdma().check(id(peer));
     }
 
@@ -254,9 +254,9 @@ impl Job {
 #[allow(unsafe_code)]
 impl Job {
     pub fn expose(&mut self, owner: usize, reader: usize, region: Region) -> Option<(Exposure, RemoteKey)> {
-        self.route(owner, reader);
+        self.lane(owner, reader);
         // SAFETY: tests keep their mappings until they withdraw them, or close.
-        unsafe { self.ranks[owner].rdma().remote_memory().unwrap().expose(id(reader), region) }
+        unsafe { self.ranks[owner].rdma().remote_memory()?.expose(id(reader), region) }
     }
 
     pub fn start_read(
@@ -267,7 +267,7 @@ impl Job {
         offset: usize,
         into: Region,
     ) -> Result<(), ReadFailed> {
-        self.route(reader, owner);
+        self.lane(reader, owner);
         // SAFETY: tests keep their mappings, and look at them only once the read has finished.
         unsafe {
             self.ranks[reader].rdma().remote_memory().unwrap().read(

@@ -18,12 +18,12 @@ macro_rules! barriers {
 }
 
 barriers! {
-    /// The card sees a request before the doorbell record that announces it.
+    /// The card sees a WQE before the doorbell record that announces it.
     before_record: "", "dmb oshst";
     /// Ordinary stores land before a write to the card's register, and that write leaves the
     /// write-combining buffer before any that another core may make next.
     around_register: "sfence", "dsb st";
-    /// The rest of a completion, and its buffer, are read after its owner bit.
+    /// The rest of a CQE, and its buffer, are read after its owner bit.
     after_owner: "", "dmb oshld";
     /// We have finished reading buffers, and linking them, before the card may fill them again.
     before_refill: "", "dmb osh";

@@ -8,9 +8,9 @@ fn each_silence_brings_one_warning_and_no_failure() {
     for silences in 1..=3 {
         world.ranks[1].dead = true;
         world.send(0, 1, true).unwrap();
-        world.run(WORRY as u16 - 1);
+        world.run(WARNING_TICKS as u16 - 1);
         assert_eq!(world.ranks[0].engine.silences.len(), silences - 1);
-        world.run(WORRY as u16 / 2);
+        world.run(WARNING_TICKS as u16 / 2);
         assert_eq!(world.ranks[0].engine.silences, vec![PeerId(1); silences]);
         assert!(!world.ranks[0].protocol.flush_peer(PeerId(1)));
         world.ranks[1].dead = false;

@@ -51,7 +51,7 @@ card_tests! {
                 job.fill(0, busy, if kind.service() == Service::Ud { 4000 } else { 8 });
             }
             for dead in DIES_UNCONNECTED..=DIES_AWAITED_UNCONNECTED {
-                job.route(0, dead);
+                job.lane(0, dead);
                 job.ranks[dead].rdma = None;
             }
             for dead in DIES_UNCONNECTED..=DIES_OWING_CREDITS {

@@ -61,7 +61,7 @@ card_tests! {
         for kind in kinds_with_reads() {
             let (mut source, mut target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
             let mut job = Job::new(kind, 2);
-            assert_eq!(job.route(0, 1).reads, Reads::From(1 << 20));
+            assert_eq!(job.lane(0, 1).reads, Reads::From(1 << 20));
             for seed in 3..6 {
                 job.transfer(source.region(), target.region());
                 assert!(*target == *source);

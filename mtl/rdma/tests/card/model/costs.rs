@@ -15,9 +15,9 @@ fn growth<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
 }
 
 fn ping_pong(job: &mut Job, messages: u64, len: fn(usize) -> usize) {
-    for turn in 0..messages as usize {
-        job.try_send(turn % 2, 1 - turn % 2, len(turn)).expect("a short message never waits");
-        while !job.has_delivered(turn % 2, 1 - turn % 2) {
+    for round in 0..messages as usize {
+        job.try_send(round % 2, 1 - round % 2, len(round)).expect("a short message never waits");
+        while !job.has_delivered(round % 2, 1 - round % 2) {
             control("step");
             job.poll();
         }
@@ -33,7 +33,7 @@ card_tests! {
             let (mut source, target) = (Mapping::new(LEN, 1), Mapping::new(LEN, 2));
             let mut job = Job::new(kind, 2);
             job.exchange(1, |_| 8);
-            assert!(matches!(job.route(1, 0).reads, Reads::From(from) if from <= 1 << 20));
+            assert!(matches!(job.lane(1, 0).reads, Reads::From(from) if from <= 1 << 20));
             for registrations in [2, 0] {
                 source.reverse();
                 let names = ["registrations", "wr_read", "rx_bytes"];
@@ -94,7 +94,7 @@ card_tests! {
     }
 
     #[on("--device ib --lag-rate 0")]
-    fn probes_go_only_to_the_silent_and_take_nothing_from_a_rank_that_computes() {
+    fn keepalives_go_only_to_the_silent_and_take_nothing_from_a_rank_that_computes() {
         let requests = |work: &mut dyn FnMut()| growth(["wr_send", "wr_read", "wr_nop"], work);
         let idle = |job: &mut Job| {
             let start = Instant::now();
@@ -105,15 +105,15 @@ card_tests! {
             job.exchange(1, |_| 20);
             idle(&mut job);
             assert_eq!(requests(&mut || idle(&mut job)), [0; 3], "an idle job sends nothing");
-            let [_, probes, _] = requests(&mut || {
+            let [_, keepalives, _] = requests(&mut || {
                 for _ in 0..10 {
                     (0..4).for_each(|_| job.check(0, 1));
                     ping_pong(&mut job, 2, |_| 20);
                 }
             });
-            assert_eq!(probes, 0);
+            assert_eq!(keepalives, 0);
 
-            // More probes than the peer has buffers, or we credits: an hour's worth.
+            // More keepalives than the peer has buffers, or we credits: an hour's worth.
             job.ranks[1].computing = true;
             let before = card_counter("wr_read");
             let [sends, ..] = requests(&mut || {
@@ -156,7 +156,7 @@ card_tests! {
         for kind in [Kind::RcMlx5, Kind::DcMlx5, Kind::UdMlx5] {
             let mut job = Job::new(kind, 2);
             job.exchange(1, |_| 20);
-            let [compared] = growth(["blueflame_checked"], || ping_pong(&mut job, 1500, |turn| 1 + turn * 7 % 251));
+            let [compared] = growth(["blueflame_checked"], || ping_pong(&mut job, 1500, |round| 1 + round * 7 % 251));
             assert!(compared > 1000, "{compared}");
         }
     }
@@ -167,9 +167,9 @@ card_tests! {
             let mut job = Job::new(kind, 2);
             job.exchange(300, |_| 20);
             let before = ALLOCATIONS.get();
-            for turn in 0..500 {
-                job.send(turn % 2, 1 - turn % 2, 20);
-                job.until(|job| job.has_delivered(turn % 2, 1 - turn % 2));
+            for round in 0..500 {
+                job.send(round % 2, 1 - round % 2, 20);
+                job.until(|job| job.has_delivered(round % 2, 1 - round % 2));
             }
             assert_eq!(ALLOCATIONS.get(), before);
         }
@@ -179,7 +179,7 @@ card_tests! {
     fn queue_pairs_are_made_only_for_peers_in_use_and_all_is_given_back() {
         for (kind, at_start, for_a_pair) in [(Kind::RcMlx5, 1, 2), (Kind::DcMlx5, 9, 0), (Kind::UdMlx5, 1, 0)] {
             let mut job = Job::new(kind, 4);
-            (0..4).for_each(|to| _ = job.route(0, to));
+            (0..4).for_each(|to| _ = job.lane(0, to));
             assert_eq!(card_counter("qps"), 4 * at_start);
             assert!(card_counter("registered_bytes") < 4 * (7 << 20));
             // The calls cross.

@@ -96,7 +96,7 @@ card_tests! {
             (1..14).for_each(|to| (0..3).for_each(|_| _ = job.try_send(0, to, 600)));
             job.ranks[0].engine.failures.len() == 10
         });
-        (0..600).for_each(|turn| job.send(0, 11 + turn % 3, 600));
+        (0..600).for_each(|round| job.send(0, 11 + round % 3, 600));
         job.until(|job| (11..14).all(|to| job.has_delivered(0, to)) && job.ranks[0].rdma().flush());
         assert!(job.ranks[0].engine.failures.iter().all(|(peer, _)| *peer < 11));
         assert_eq!(card_counter("qp_resets"), 10);

@@ -1,16 +1,25 @@
-//! What to make of a peer that owes an answer and gives none, where no card can say that it is gone.
+//! The timers for a peer that owes an answer and gives none, where no card can say that it is gone.
 //!
 //! Silence is counted in ticks, not read from a clock, so time in which we ourselves were stopped is not held
 //! against the peer.
 
-use crate::ticker::TICK;
 use std::time::Duration;
 
-/// Ticks of silence that are worth a warning: 20 s, which no congested network or busy node explains.
-pub const WORRY: u32 = 2000;
+/// Short enough to mend a lost packet soon, and long enough to take under a thousandth of a core.
+pub const TICK: Duration = Duration::from_millis(10);
 
+/// Checks of a silent peer, about a second apart, for each keepalive: rare enough to cost a waiting job nothing.
+pub const CHECKS_PER_KEEPALIVE: u8 = 5;
+
+/// The longest wait between repeats of a call, in ticks, and so the longest that a peer which resumes waits for one.
+pub const LONGEST_WAIT: u8 = 50;
+
+/// Ticks of silence that are worth a warning: 20 s, which no congested network or busy node explains.
+pub const WARNING_TICKS: u32 = 2000;
+
+/// How long a silent peer is waited for. `None` is for ever.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience(Option<Duration>);
+pub struct PeerTimeout(pub Option<Duration>);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -19,12 +28,7 @@ pub enum Verdict {
     GiveUp(String),
 }
 
-impl Patience {
-    /// `None` waits for ever.
-    pub fn new(timeout: Option<Duration>) -> Self {
-        Self(timeout)
-    }
-
+impl PeerTimeout {
     /// Counts one more tick of `silence`. Our own port being down is evidence, so that needs no timeout.
     pub fn tick(self, silence: &mut u32, port_is_down: impl FnOnce() -> bool) -> Verdict {
         *silence = silence.saturating_add(1);
@@ -34,9 +38,9 @@ impl Patience {
             let remedy =
                 "the process, its node or a link is down; if it was only stopped, raise mtl_rustmx_peer_timeout";
             Verdict::GiveUp(format!("{}; {remedy}", unanswered()))
-        } else if silence.is_multiple_of(WORRY) && port_is_down() {
+        } else if silence.is_multiple_of(WARNING_TICKS) && port_is_down() {
             Verdict::GiveUp(unanswered())
-        } else if *silence == WORRY {
+        } else if *silence == WARNING_TICKS {
             let end = match self.0 {
                 Some(timeout) => format!("It is given up after {} s", timeout.as_secs_f64()),
                 None => "It is never given up".into(),
@@ -54,9 +58,9 @@ mod tests {
 
     /// The verdicts of an hour, up to the first to give up, with the second at which each came.
     fn verdicts(timeout: Option<u64>, port_goes_down_at: u32) -> Vec<(u32, Verdict)> {
-        let (patience, mut silence, mut all) = (Patience::new(timeout.map(Duration::from_secs)), 0, Vec::new());
+        let (timeout, mut silence, mut all) = (PeerTimeout(timeout.map(Duration::from_secs)), 0, Vec::new());
         for tick in 1..=360_000 {
-            match patience.tick(&mut silence, || tick / 100 >= port_goes_down_at) {
+            match timeout.tick(&mut silence, || tick / 100 >= port_goes_down_at) {
                 Verdict::Wait => {}
                 Verdict::Warn(words) => all.push((tick / 100, Verdict::Warn(words))),
                 last => return all.into_iter().chain([(tick / 100, last)]).collect(),

@@ -1,4 +1,4 @@
-//! Holds once what the paths to many peers have in common, so that an idle peer needs no path of its own.
+//! Holds once what the AVs to many peers have in common, so that an idle peer needs no AV of its own.
 
 use crate::Error;
 use crate::adapter::Adapter;
@@ -6,42 +6,42 @@ use crate::address::Address;
 use crate::driver::Driver;
 use crate::lookup::Lookup;
 
-/// What it takes to make a peer's path again.
+/// What it takes to make a peer's AV again.
 #[derive(Clone, Copy, Default)]
 pub struct Destination {
-    pub queue: u32,
-    route: u32,
+    pub qpn: u32,
+    ah: u32,
     lid: u16,
 }
 
-pub struct Routes<D: Driver> {
-    all: Vec<D::Route>,
+pub struct AhCache<D: Driver> {
+    all: Vec<D::Ah>,
     lookup: Lookup,
 }
 
-impl<D: Driver> Routes<D> {
+impl<D: Driver> AhCache<D> {
     pub fn new() -> Self {
         Self { all: Vec::new(), lookup: Lookup::default() }
     }
 
     pub fn locate(&mut self, adapter: &Adapter, to: &Address) -> Result<Destination, Error> {
-        let (route, lid) = D::route(adapter.handle_for(to)?, to)?;
-        let known = self.lookup.find(route.as_ref(), |index| self.all[index as usize].as_ref());
-        let route = known.unwrap_or_else(|| {
+        let (ah, lid) = D::ah(adapter.handle_for(to)?, to)?;
+        let known = self.lookup.find(ah.as_ref(), |index| self.all[index as usize].as_ref());
+        let ah = known.unwrap_or_else(|| {
             let index = self.all.len();
             if index == self.all.capacity() {
                 // As in a table of peers, since each peer may have a node to itself.
                 self.all.reserve_exact(1 + index / 8);
             }
-            self.all.push(route);
+            self.all.push(ah);
             self.lookup.insert(index as u32, |index| self.all[index as usize].as_ref());
             index as u32
         });
-        Ok(Destination { queue: to.queue.get(), route, lid })
+        Ok(Destination { qpn: to.qpn.get(), ah, lid })
     }
 
-    /// `key` is as for [`Driver::path`].
-    pub fn path(&self, to: Destination, key: u64) -> D::Path {
-        D::path(&self.all[to.route as usize], to.lid, to.queue, key)
+    /// `key` is as for [`Driver::av`].
+    pub fn av(&self, to: Destination, key: u64) -> D::Av {
+        D::av(&self.all[to.ah as usize], to.lid, to.qpn, key)
     }
 }
