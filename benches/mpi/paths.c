@@ -101,7 +101,9 @@ static void deep_unexpected_any(int size) { unexpected_from(MPI_ANY_SOURCE, size
 static void issend_all(int size, int bytes)
 {
     for (int tag = 0; tag < size; tag++) MPI_Issend(out, bytes, MPI_BYTE, 0, tag, WORLD, &requests[tag]);
+    MPI_Request first = requests[0]; /* The exchange uses its place. */
     exchange_on(MPI_COMM_SELF, 0);
+    requests[0] = first;
 }
 
 static void cancelled(int size)

@@ -23,13 +23,15 @@ const PEAKS: [&str; 4] = ["peak_receives", "peak_sends", "peak_unexpected_messag
 #[derive(Default)]
 pub struct Counters {
     transports: Vec<&'static str>,
-    sent: [[[u64; UNITS.len()]; TRANSPORTS]; PROTOCOLS.len()],
+    /// With the units apart, or the compiler would join their two additions into eight vector instructions.
+    sent: [[[u64; TRANSPORTS]; UNITS.len()]; PROTOCOLS.len()],
 }
 
 impl Counters {
     /// The engine's own, with `peaks` in the order of `PEAKS`, and then the transport's.
     pub fn list(&self, peaks: [usize; PEAKS.len()], transport: &impl Transport) -> Vec<(String, u64)> {
-        let sent = (0..self.transports.len()).flat_map(|row| self.sent.iter().flat_map(move |protocol| protocol[row]));
+        let sent =
+            (0..self.transports.len()).flat_map(|row| self.sent.as_flattened().iter().map(move |unit| unit[row]));
         // Several endpoints report under the same names.
         let mut sums = BTreeMap::new();
         transport.counters(&mut |name, value| *sums.entry(name.to_string()).or_default() += value);
@@ -46,9 +48,9 @@ impl Counters {
 
     #[inline(always)]
     pub fn count(&mut self, row: u8, protocol: Protocol, len: usize) {
-        let [messages, bytes] = &mut self.sent[protocol as usize][usize::from(row) % TRANSPORTS];
-        *messages += 1;
-        *bytes += len as u64;
+        let ([messages, bytes], row) = (&mut self.sent[protocol as usize], usize::from(row) % TRANSPORTS);
+        messages[row] += 1;
+        bytes[row] += len as u64;
     }
 }
 

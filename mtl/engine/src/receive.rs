@@ -15,10 +15,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Starts a receive. It never waits and never refuses: trouble comes as its outcome.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
-        if self.state.matcher.has_messages(pattern.context) || self.fabric.peers.any_failure() {
-            return self.receive_among_messages(pattern.context, pattern.source, pattern.tag, (buffer,));
+        if let Some(post) = self.state.matcher.poster(pattern).filter(|_| !self.fabric.peers.any_failure()) {
+            let receive = self.state.receives.insert(Receive { buffer, pattern, transfer: None });
+            post(receive.slot());
+            return ReceiveId(receive.bits());
         }
-        ReceiveId(self.state.post(pattern, buffer).bits())
+        self.receive_among_messages(pattern.context, pattern.source, pattern.tag, (buffer,))
     }
 
     /// Takes the pattern in pieces and the buffer wrapped anew, so that the short path keeps both in registers.
@@ -28,7 +30,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         if let Some(message) = self.state.matcher.take_message(pattern) {
             return self.deliver(message, pattern, buffer);
         }
-        let receive = self.state.post(pattern, buffer);
+        let receive = self.state.receives.insert(Receive { buffer, pattern, transfer: None });
+        self.state.matcher.add_receive(pattern, receive.slot());
         if self.fabric.peers.any_failure()
             && let Some(peer) = self.state.failed_source(&self.fabric.peers, pattern)
         {
@@ -124,13 +127,6 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 }
 
 impl<B: Buffer> State<B> {
-    #[inline(always)]
-    fn post(&mut self, pattern: Pattern, buffer: B) -> Handle {
-        let receive = self.receives.insert(Receive { buffer, pattern, transfer: None });
-        self.matcher.add_receive(pattern, receive.slot());
-        receive
-    }
-
     /// Ends a receive with a message that has come in one piece.
     #[inline(always)]
     pub(crate) fn finish_whole(&mut self, slot: u32, source: u32, tag: i32, payload: &[u8]) {

@@ -69,7 +69,7 @@ impl<T> Slab<T> {
 
     #[inline(always)]
     pub fn insert_and_lend(&mut self, value: T) -> (Handle, &mut T) {
-        if self.free == NO_SLOT {
+        if self.free as usize >= self.entries.len() {
             self.grow();
         }
         let slot = self.free;

@@ -84,8 +84,13 @@ macro_rules! each {
 /// Returns `$body` for the transport `$wanted`, if that is open, and otherwise goes on. So an unknown case fails closed.
 macro_rules! return_for {
     ($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) => {
-        let wanted: Option<Which> = $wanted;
-        with_list!(each $borrow, $self, which, $transport => if wanted == Some(which) { return $body; });
+        with_list!(return_for $borrow, $self, $wanted, $transport => $body)
+    };
+    (($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+        match $wanted {
+            $(Some(Which::$field) => if let Ok($transport) = $self.$field.$borrow() { return $body })*
+            None => {}
+        }
     };
 }
 

@@ -119,7 +119,7 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
         if len <= INLINE {
             return Place { slot: head.slot, inline: true, data_start: head.data, end: Position { slot, ..head } };
         }
-        assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the route's limit");
+        assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the lane's limit");
         let room = (len as u32).next_multiple_of(LINE) + if SPACED.contains(&len) { spacing } else { 0 };
         let to_wrap = self.data.len() - self.offset(head.data) as u32;
         let data = head.data.wrapping_add(room + if room > to_wrap { to_wrap } else { 0 });
@@ -266,8 +266,9 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
     #[inline(always)]
     fn reclaim_slots(&self) {
         // The consumer is watching the next slot, and would only take it again.
-        for ahead in 1..=RECLAIMED.min(SLOTS as u32) {
-            self.ring.slot(self.head.slot.wrapping_add(ahead)).sender.store(0, Relaxed);
+        let (ring, first) = (self.ring, self.head.slot.wrapping_add(1));
+        for ahead in 0..RECLAIMED.min(SLOTS as u32) {
+            ring.slot(first.wrapping_add(ahead)).sender.store(0, Relaxed);
         }
     }
 }

@@ -10,7 +10,7 @@
 /* In `req_complete` once the user has freed a pending request, so that one swap both ends it and tells who recycles it. */
 #define REQUEST_ABANDONED ((void *)2)
 
-typedef struct {
+typedef struct request {
     ompi_request_t mpi;
     RustmxRequest engine;
     bool is_send;
@@ -18,6 +18,7 @@ typedef struct {
     bool kept;
     /* It is a `full_request_t`. */
     bool full;
+    struct request *next_spare;
 } request_t;
 
 /* What an operation moves. */
@@ -44,7 +45,8 @@ typedef struct {
 #pragma GCC visibility push(hidden)
 
 /* requests.c */
-extern opal_free_list_t pml_plain_requests;
+/* Plain requests that were freed without threads, and so need no atomic list. */
+extern request_t *pml_spare;
 /* The flag of the datatypes whose buffers are plain bytes. None has it where buffers may be on a GPU. */
 extern uint16_t pml_plain_flag;
 request_t *pml_new_request(ompi_communicator_t *comm, bool is_send, bool full);

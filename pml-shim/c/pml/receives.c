@@ -93,10 +93,10 @@ __attribute__((noinline)) static int start_any(void *start, size_t count, ompi_d
 int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
               ompi_request_t **handle)
 {
-    if (OPAL_UNLIKELY(opal_using_threads() || !pml_is_plain(type) || shim_is_collective(tag) ||
-                      opal_lifo_is_empty(&pml_plain_requests.super)))
+    if (OPAL_UNLIKELY(opal_using_threads() || !pml_is_plain(type) || shim_is_collective(tag) || !pml_spare))
         return start_any(buffer, count, type, source, tag, comm, handle);
-    request_t *request = (request_t *)opal_lifo_pop_st(&pml_plain_requests.super);
+    request_t *request = pml_spare;
+    pml_spare = request->next_spare;
     shim_hold_comm(comm);
     request->mpi.req_mpi_object.comm = comm;
     request->mpi.req_state = OMPI_REQUEST_ACTIVE;

@@ -6,8 +6,8 @@
 /* A window of operations at a time. */
 enum { REQUESTS_PER_BLOCK = 64 };
 
-opal_free_list_t pml_plain_requests;
-static opal_free_list_t full_requests;
+static opal_free_list_t plain_requests, full_requests;
+request_t *pml_spare;
 static bool is_open;
 uint16_t pml_plain_flag;
 
@@ -58,7 +58,7 @@ static void recycle(request_t *request)
     }
     request->is_send = request->kept = request->mpi.req_persistent = false;
     OMPI_REQUEST_FINI(&request->mpi);
-    opal_free_list_return(request->full ? &full_requests : &pml_plain_requests, &request->mpi.super);
+    opal_free_list_return(request->full ? &full_requests : &plain_requests, &request->mpi.super);
     shim_release_comm(comm);
 }
 
@@ -118,7 +118,8 @@ static int free_plain(ompi_request_t **handle)
     /* All that is then left of `recycle`. */
     request->is_send = false;
     request->mpi.req_state = OMPI_REQUEST_INVALID;
-    opal_lifo_push_st(&pml_plain_requests.super, &request->mpi.super.super);
+    request->next_spare = pml_spare;
+    pml_spare = request;
     return OMPI_SUCCESS;
 }
 
@@ -152,7 +153,9 @@ static OBJ_CLASS_INSTANCE(full_request_t, request_t, construct_full, NULL);
 /* An active request that holds its communicator, or null if memory has run out. A full one needs its buffer. */
 request_t *pml_new_request(ompi_communicator_t *comm, bool is_send, bool full)
 {
-    request_t *request = (request_t *)opal_free_list_get(full ? &full_requests : &pml_plain_requests);
+    request_t *request = full || opal_using_threads() ? NULL : pml_spare;
+    if (request) pml_spare = request->next_spare;
+    else request = (request_t *)opal_free_list_get(full ? &full_requests : &plain_requests);
     if (!request) return NULL;
     shim_hold_comm(comm);
     request->is_send = is_send;
@@ -186,7 +189,7 @@ int pml_open(void)
 {
     is_open = true;
     pml_plain_flag = shim_devices ? 0 : OPAL_DATATYPE_FLAG_NO_GAPS;
-    int plain = open_pool(&pml_plain_requests, OBJ_CLASS(request_t));
+    int plain = open_pool(&plain_requests, OBJ_CLASS(request_t));
     int full = open_pool(&full_requests, OBJ_CLASS(full_request_t));
     return plain != OPAL_SUCCESS ? plain : full;
 }
@@ -195,6 +198,7 @@ void pml_close(void)
 {
     if (!is_open) return;
     is_open = false;
-    OBJ_DESTRUCT(&pml_plain_requests);
+    for (; pml_spare; pml_spare = pml_spare->next_spare) opal_free_list_return(&plain_requests, &pml_spare->mpi.super);
+    OBJ_DESTRUCT(&plain_requests);
     OBJ_DESTRUCT(&full_requests);
 }

@@ -53,11 +53,11 @@ impl<T: Copy + Default> Nodes<T> {
 
     #[inline(always)]
     pub fn push(&mut self, list: &mut List, slot: u32, item: T) {
-        if self.len() <= slot as usize {
-            self.grow(slot);
-        }
         let previous = std::mem::replace(&mut list.last, slot);
-        self.0[slot as usize] = Node { item, previous, next: NONE };
+        *(match self.get_mut(slot) {
+            Some(node) => node,
+            None => self.grow(slot),
+        }) = Node { item, previous, next: NONE };
         match self.get_mut(previous) {
             Some(last) => last.next = slot,
             None => list.first = slot,
@@ -65,8 +65,9 @@ impl<T: Copy + Default> Nodes<T> {
     }
 
     #[cold]
-    fn grow(&mut self, slot: u32) {
+    fn grow(&mut self, slot: u32) -> &mut Node<T> {
         self.0.resize(slot as usize + 1, Node::default());
+        &mut self.0[slot as usize]
     }
 
     /// Takes out the slot that lies between these two.

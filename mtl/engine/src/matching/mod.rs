@@ -80,10 +80,15 @@ impl Matcher {
         self.contexts.existing(pattern.context)?.unexpected.take(&mut self.unexpected, pattern)
     }
 
-    /// Whether any message waits in the context.
+    /// A function that queues a receive, if no message at all waits in the context.
     #[inline(always)]
-    pub fn has_messages(&mut self, context: u32) -> bool {
-        !self.contexts.get(context).unexpected.is_empty()
+    pub fn poster(&mut self, pattern: Pattern) -> Option<impl FnOnce(u32)> {
+        let context = self.contexts.existing(pattern.context).filter(|context| context.unexpected.is_empty())?;
+        let index = &mut self.posted;
+        Some(
+            #[inline(always)]
+            move |receive| context.posted.push(index, pattern, receive),
+        )
     }
 
     /// Removes the oldest receive that matches.
