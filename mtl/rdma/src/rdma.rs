@@ -11,7 +11,7 @@ use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Tr
 
 /// One transport on one port: a service (RC, DC or UD) over a driver (mlx5 or verbs). A process may open any number.
 ///
-/// It only dispatches. A frame goes down through [`Reliable`] or [`Ud`] to a send queue, and comes up from a CQ.
+/// It only dispatches. A frame goes down through `Reliable` or `Ud` to a send queue, and comes up from a CQ.
 pub enum Rdma {
     RcMlx5(Box<Reliable<Rc<Mlx5>>>),
     DcMlx5(Box<Reliable<Dc>>),
