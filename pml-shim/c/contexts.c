@@ -30,6 +30,18 @@ static uint32_t context_for(const ompi_communicator_t *comm)
 #endif
 }
 
+/* Processes of other jobs may wait for us without ever having heard from us, so they are owed a goodbye. Each first
+ * appears in an intercommunicator: Open MPI 5 does not pass them to `add_procs`. */
+static void meet_other_jobs(ompi_group_t *group)
+{
+    for (int rank = 0; rank < group->grp_proc_count; rank++) {
+        opal_process_name_t name = ompi_group_get_proc_name(group, rank);
+        if (name.jobid == OMPI_PROC_MY_NAME->jobid) continue;
+        shim_note_job(name);
+        rustmx_peer(shim_name(name));
+    }
+}
+
 int shim_add_comm(ompi_communicator_t *comm)
 {
     uint32_t context = context_for(comm), size = (uint32_t)comm->c_remote_group->grp_proc_count;
@@ -44,7 +56,10 @@ int shim_add_comm(ompi_communicator_t *comm)
     comm->c_pml_comm = calloc(size, sizeof *shim_peers(comm));
     if (!comm->c_pml_comm && size > 0) return OMPI_ERR_OUT_OF_RESOURCE;
     RustmxCommunicator members = {comm, (uint32_t)comm->c_my_rank, size, 0};
-    if (OMPI_COMM_IS_INTER(comm)) members.local_size = (uint32_t)comm->c_local_group->grp_proc_count;
+    if (OMPI_COMM_IS_INTER(comm)) {
+        members.local_size = (uint32_t)comm->c_local_group->grp_proc_count;
+        meet_other_jobs(comm->c_remote_group);
+    }
     if (context < SHIM_CONTEXTS && rustmx_open_context(context, members)) return OMPI_SUCCESS;
 
     fprintf(stderr, "rustmx: no context is free for a new communicator. The launcher has made over %d since one that "

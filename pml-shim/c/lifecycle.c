@@ -174,11 +174,9 @@ void shim_start(bool threads)
  * time, no communicator or request exists yet, and `take_calls` sets up the table of PML functions. */
 int shim_add_procs(ompi_proc_t **procs, size_t count, int (*take_calls)(void))
 {
-    /* These may wait for us without ever having heard from us, so they are owed a goodbye. */
-    bool in_session = ompi_mpi_state == OMPI_MPI_STATE_NOT_INITIALIZED;
-    for (size_t i = 0; i < count; i++)
-        if (in_session || procs[i]->super.proc_name.jobid != OMPI_PROC_MY_NAME->jobid)
-            rustmx_peer(shim_name(procs[i]->super.proc_name));
+    /* In a session, these may wait for us without ever having heard from us, so they are owed a goodbye. */
+    for (size_t i = 0; ompi_mpi_state == OMPI_MPI_STATE_NOT_INITIALIZED && i < count; i++)
+        rustmx_peer(shim_name(procs[i]->super.proc_name));
     if (shim_in_use) return OMPI_SUCCESS;
     shim_in_use = true;
     shim_release_warnings();

@@ -5,6 +5,38 @@
 static char address_key[] = "mtl.rustmx";
 static char warnings_key[] = "mtl.rustmx.warnings";
 
+#if OMPI_AT_LEAST(5, 0, 0)
+
+/* Open MPI 5 forgets other jobs' namespaces before it stops us, and would then look up our own job's process instead. */
+static struct job {
+    opal_jobid_t id;
+    pmix_nspace_t nspace;
+    struct job *next;
+} *jobs;
+
+static int find_nspace(pmix_nspace_t nspace, opal_jobid_t id)
+{
+    struct job *job = __atomic_load_n(&jobs, __ATOMIC_ACQUIRE);
+    while (job && job->id != id) job = job->next;
+    if (!job) return opal_pmix_convert_jobid(nspace, id);
+    memcpy(nspace, job->nspace, sizeof job->nspace);
+    return OPAL_EXISTS;
+}
+
+#undef OPAL_PMIX_CONVERT_JOBID
+#define OPAL_PMIX_CONVERT_JOBID find_nspace
+
+#endif
+
+void shim_note_job(opal_process_name_t process)
+{
+#if OMPI_AT_LEAST(5, 0, 0)
+    struct job found = {.id = process.jobid, .next = __atomic_load_n(&jobs, __ATOMIC_RELAXED)}, *job;
+    if (find_nspace(found.nspace, found.id) != OPAL_SUCCESS || !(job = malloc(sizeof found))) return;
+    for (*job = found; !__atomic_compare_exchange_n(&jobs, &job->next, job, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED);) {}
+#endif
+}
+
 bool shim_publish(const uint8_t *address, size_t len)
 {
     int result;

@@ -100,6 +100,7 @@ char *shim_node(void);
 void shim_describe(uint64_t name, char *out, size_t room);
 
 /* modex.c */
+void shim_note_job(opal_process_name_t process);
 bool shim_publish(const uint8_t *address, size_t len);
 size_t shim_address(uint64_t name, uint8_t *out, size_t room);
 void shim_publish_warnings(void);

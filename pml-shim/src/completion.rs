@@ -40,7 +40,7 @@ pub unsafe fn progress() -> usize {
     unsafe {
         let (events, finished) = with(
             #[inline(always)]
-            |shim| (shim.engine.progress(), shim.engine.has_completions() | !shim.deferred.is_empty()),
+            |shim| (shim.engine.progress(), shim.engine.has_completions() || !shim.deferred.is_empty()),
         );
         if finished { events + end_all(true) } else { events }
     }

@@ -53,7 +53,8 @@ test_a_window_on_one_node() {
     both_ways 2 lifetimes smallest_window
 }
 
-prompt=(an_answer_behind_a_flood a_buffered_send_goes_by_itself a_buffer_is_free_once_its_message_is_received
+prompt=(an_answer_behind_a_flood an_answer_to_a_posted_receive
+    a_buffered_send_goes_by_itself a_buffer_is_free_once_its_message_is_received
     a_message_to_self_ends_both_its_sides one_probe_sees_an_old_message)
 
 test_nothing_waits_for_another_call() {

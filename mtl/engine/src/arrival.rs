@@ -76,7 +76,9 @@ impl<B: Buffer> State<B> {
         match self.matcher.take_receive(message.envelope) {
             Some(slot) if !offered && bytes.len() == message.len => {
                 message.send.into_iter().for_each(|send| self.tell(from, Control::Done(send)));
-                self.finish_whole(slot, message.envelope.source, message.envelope.tag, bytes);
+                // Not on the spot: the caller looks for answers that are owed when it takes a completion.
+                unpack_clipped(&mut self.receives.at(slot).1.buffer, 0, bytes);
+                self.queue_whole(slot, message.envelope.source, message.envelope.tag, bytes.len());
             }
             Some(slot) => self.start_transfer(peers, slot, from, message, offered, bytes),
             None => self.keep_message(from, message, offered, bytes),

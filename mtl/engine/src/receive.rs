@@ -146,7 +146,7 @@ impl<B: Buffer> State<B> {
     }
 
     #[inline(never)]
-    fn queue_whole(&mut self, slot: u32, source: u32, tag: i32, len: usize) {
+    pub(crate) fn queue_whole(&mut self, slot: u32, source: u32, tag: i32, len: usize) {
         let buffer = self.receives.take(slot).buffer;
         self.complete(buffer, Outcome::Received(Status { source, tag, len }));
     }

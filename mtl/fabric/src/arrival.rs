@@ -17,6 +17,7 @@ pub struct Arrivals<'a, C> {
 #[cold]
 fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u8], violation: Violation) -> Polling {
     if frame == GOODBYE {
+        tracing::info!("{} has said goodbye", peers.describe(from));
         peers.left.insert(from);
         client.peer_left(peers, from);
     } else {

@@ -44,6 +44,8 @@ impl<T: Transport> Fabric<T> {
         // Its goodbye may have been among those last frames.
         if !self.peers.has_left(peer) && (!self.parting || client.creditors().contains(&peer)) {
             self.peers.report_failure(peer, sentence);
+        } else {
+            tracing::info!("{sentence}; no message is lost");
         }
         client.peer_failed(&mut self.peers, peer);
     }

@@ -12,6 +12,9 @@ use crate::address;
 use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
 use crate::rails::Rails;
 
+/// The entry of an address that names its process, so that a wrong look-up cannot send frames to another.
+const OWNER: &str = "owner";
+
 /// Calls the macro `$then` with the one list of transports, in order of preference: a field, its type, its title in
 /// addresses and messages, the names that users type for it, and the function that opens it.
 macro_rules! with_list {
@@ -50,6 +53,7 @@ macro_rules! declare {
 
         /// Every transport that the options allow and this node has.
         pub struct Transports {
+            name: PeerName,
             chosen: PeerTable<Which>,
             /// Why the last peer to be connected got no earlier transport.
             refusals: Vec<String>,
@@ -58,7 +62,7 @@ macro_rules! declare {
 
         impl Transports {
             pub fn open(options: &Options, place: &Place) -> Result<Self, OpenError> {
-                Ok(Self { chosen: PeerTable::default(), refusals: Vec::new(), $($field: $open(options, place)?),* })
+                Ok(Self { name: place.name, chosen: PeerTable::default(), refusals: Vec::new(), $($field: $open(options, place)?),* })
             }
 
             fn absence(&self, which: Which) -> Option<&String> {
@@ -127,13 +131,16 @@ impl Transports {
 
 impl Transport for Transports {
     fn address(&self) -> Vec<u8> {
-        let mut entries = Vec::new();
+        let mut entries = vec![(OWNER, self.name.0.to_le_bytes().into())];
         with_list!(each as_ref, self, which, one => entries.push((ALL[which as usize].1, one.address())));
         address::encode(entries)
     }
 
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
         let entries = address::decode(address)?;
+        if !entries.contains(&(OWNER, &name.0.to_le_bytes())) {
+            return Err(Unreachable("the address is that of another process".into()));
+        }
         self.refusals.clear();
         for &(which, title) in ALL {
             match self.connect_by(which, peer, name, entries.iter().find(|entry| entry.0 == title).map(|entry| entry.1))

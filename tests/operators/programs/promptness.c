@@ -30,6 +30,32 @@ static void an_answer_behind_a_flood(void)
     }
 }
 
+/* The same where the receive is posted first, so that the message ends it as it arrives. */
+static void an_answer_to_a_posted_receive(void)
+{
+    static MPI_Request flood[FLOOD];
+    MPI_Request request;
+    pass_round(WORLD, 0);
+    if (rank == 0) {
+        raise_signal("outside");
+        await_signal("flooded");
+        MPI_Issend(out, 1, MPI_INT, 1, TAG, WORLD, &request);
+        await_signal("matched");
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        raise_signal("heard");
+        for (int i = 0; i < FLOOD; i++) MPI_Recv(in, 1, MPI_INT, 1, FLOOD_TAG, WORLD, MPI_STATUS_IGNORE);
+    } else {
+        await_signal("outside");
+        MPI_Irecv(in, 1, MPI_INT, 0, TAG, WORLD, &request);
+        for (int i = 0; i < FLOOD; i++) MPI_Isend(out, 1, MPI_INT, 0, FLOOD_TAG, WORLD, &flood[i]);
+        raise_signal("flooded");
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        raise_signal("matched");
+        await_signal("heard");
+        MPI_Waitall(FLOOD, flood, MPI_STATUSES_IGNORE);
+    }
+}
+
 /* Into a strided buffer, so that the receiver cannot read the message itself. */
 static void a_buffered_send_goes_by_itself(void)
 {
@@ -138,6 +164,7 @@ int main(int count, char **names)
 {
     const case_t cases[] = {
         CASE(an_answer_behind_a_flood),
+        CASE(an_answer_to_a_posted_receive),
         CASE(a_buffered_send_goes_by_itself),
         CASE(a_buffer_is_free_once_its_message_is_received),
         CASE(a_message_to_self_ends_both_its_sides),
