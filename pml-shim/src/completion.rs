@@ -52,15 +52,14 @@ pub unsafe fn progress() -> usize {
 unsafe fn end_all(in_progress: bool) -> usize {
     let mut ended = 0;
     loop {
-        let next = |shim: &mut Shim| {
-            let deferred = if in_progress { shim.deferred.pop_front() } else { None };
-            let finished = deferred.or_else(|| shim.engine.next_completion().map(describe))?;
-            let more = shim.engine.has_completions() || (in_progress && !shim.deferred.is_empty());
-            Some((finished, more, shim.engine.owes()))
-        };
         // SAFETY: the caller's promise. The request has waited for this call, and nothing is borrowed during it.
         unsafe {
-            let Some((finished @ Finished(request, ending, status), more, owes)) = with(next) else { return ended };
+            let Some((finished @ Finished(request, ending, status), more, owes)) = with(
+                #[inline(always)]
+                move |shim| next(shim, in_progress),
+            ) else {
+                return ended;
+            };
             // First, since the program may never call again once the request is complete.
             if owes {
                 courier::summon();
@@ -74,6 +73,17 @@ unsafe fn end_all(in_progress: bool) -> usize {
             }
         }
     }
+}
+
+/// The next request to end, whether there are more, and whether the engine owes anything.
+#[inline(always)]
+fn next(shim: &mut Shim, in_progress: bool) -> Option<(Finished, bool, bool)> {
+    let deferred = if in_progress { shim.deferred.pop_front() } else { None };
+    let finished = match deferred {
+        Some(finished) => finished,
+        None => describe(shim.engine.next_completion()?),
+    };
+    Some((finished, shim.engine.has_completions() || (in_progress && !shim.deferred.is_empty()), shim.engine.owes()))
 }
 
 /// Drops the buffer, which needs the lock.

@@ -2,7 +2,7 @@
 
 use super::Cursor;
 use super::cursor::Units;
-use super::moves::Loops;
+use super::moves::{self, Loops};
 use crate::layout::{Run, step};
 
 /// Records `stride` apart. A batch is copied one field at a time, so that each inner loop has a fixed move.
@@ -34,6 +34,17 @@ impl Units for Records {
     #[inline(always)]
     unsafe fn whole<C: Cursor>(&self, memory: *mut u8, first: usize, count: usize, mut packed: *mut u8) {
         let record = memory.wrapping_offset(step(first, self.stride));
+        if count == 1 {
+            // Starting a loop for each field would cost three times as much.
+            for (field, _) in &self.fields {
+                let memory = record.wrapping_offset(field.offset);
+                let (to, from) = if C::PACKS { (packed, memory) } else { (memory, packed) };
+                // SAFETY: the caller vouches for the record on both sides, and no field is empty.
+                unsafe { moves::any(to, from, field.len) };
+                packed = packed.wrapping_add(field.len);
+            }
+            return;
+        }
         for (field, loops) in &self.fields {
             let memory = record.wrapping_offset(field.offset);
             // SAFETY: the caller vouches for `count` records on both sides, and this is one field of each.

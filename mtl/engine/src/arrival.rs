@@ -43,6 +43,7 @@ impl<B: Buffer> State<B> {
         Ok(if self.receives.is_empty() && answered { Polling::Stop } else { Polling::Continue })
     }
 
+    #[inline(always)]
     pub(crate) fn on_control(&mut self, peers: &mut Peers, from: PeerId, control: Control) -> Result<(), Violation> {
         match control {
             Control::Pull { send, receive, start, end } => self.on_pull(peers, from, send, receive, start..end)?,
@@ -56,6 +57,7 @@ impl<B: Buffer> State<B> {
         Ok(())
     }
 
+    #[inline(always)]
     fn on_announcement(
         &mut self,
         peers: &Peers,

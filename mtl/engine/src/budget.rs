@@ -17,6 +17,8 @@ use crate::wire::{Announcement, Control};
 pub const ALWAYS_EAGER: usize = 64;
 /// What a waiting message takes beside its payload: its entry, its place in the queues, the allocator's header.
 const OVERHEAD: usize = size_of::<Message>() + 64;
+/// Room up to this long is kept for the next message. For a longer one, allocating costs little beside the copy.
+const SPARE_ROOM: usize = 1 << 10;
 /// The heap's pages go back after it has held this much. A collective's lesser bursts would only fault them in again.
 const FLOOD: usize = 64 << 20;
 /// A flood is over with this little left, since a program may leave some messages unreceived for long.
@@ -50,8 +52,11 @@ impl<B: Buffer> State<B> {
         if inline {
             copy_short(bytes, &mut kept.bytes);
         } else {
-            kept.bytes.reserve_exact(if whole { bytes.len() } else { announcement.len });
-            kept.bytes.extend_from_slice(bytes);
+            let mut room = std::mem::take(&mut self.spare_room);
+            room.clear();
+            room.reserve_exact(if whole { bytes.len() } else { announcement.len });
+            room.extend_from_slice(bytes);
+            kept.bytes = SmallVec::from_vec(room);
         }
         if !whole {
             self.flows.of(peer).arriving = Some(Arriving::Message(message));
@@ -88,8 +93,9 @@ impl<B: Buffer> State<B> {
                 spent(message)
             },
         );
-        if taken.is_none() {
-            return false;
+        let Some(Message { bytes, .. }) = taken else { return false };
+        if bytes.spilled() && bytes.capacity() <= SPARE_ROOM {
+            self.spare_room = bytes.into_vec();
         }
         self.budget.used -= freed;
         if self.messages.is_empty() {

@@ -34,11 +34,16 @@ pub enum Arriving {
 pub struct Flows(pub PeerTable<Flow>);
 
 impl Flows {
-    #[inline]
+    #[inline(always)]
     pub fn of(&mut self, peer: PeerId) -> &mut Flow {
         if self.0.get(peer).is_none() {
-            return self.0.insert(peer, Flow::default());
+            return self.add(peer);
         }
         self.0.get_mut(peer).expect("just seen")
+    }
+
+    #[cold]
+    fn add(&mut self, peer: PeerId) -> &mut Flow {
+        self.0.insert(peer, Flow::default())
     }
 }

@@ -5,7 +5,7 @@ use rustmx_transport::Transport;
 use crate::buffer::{Buffer, unpack_clipped};
 use crate::engine::Engine;
 use crate::flow::Arriving;
-use crate::matching::{Envelope, Pattern};
+use crate::matching::{Envelope, Matcher, Pattern};
 use crate::operation::{MessageId, Outcome, ReceiveId, Status};
 use crate::records::{Message, Receive};
 use crate::slab::Handle;
@@ -43,14 +43,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// The message that a receive would take now. It makes progress if none is queued.
     pub fn probe(&mut self, pattern: Pattern) -> Option<Status> {
-        let message = self.find_or_await(pattern)?;
+        let message = self.find_or_await(pattern, Matcher::find_message)?;
         Some(self.state.messages.at(message).1.status())
     }
 
     /// Like `probe`, but only [`Self::receive_claimed`] can receive the message afterwards.
     pub fn claim(&mut self, pattern: Pattern) -> Option<(MessageId, Status)> {
-        let slot = self.find_or_await(pattern)?;
-        self.state.matcher.remove_message(pattern.context, slot);
+        let slot = self.find_or_await(pattern, Matcher::take_message)?;
         self.state.end_cancellability(slot);
         let (handle, message) = self.state.messages.at(slot);
         message.claimed = true;
@@ -60,11 +59,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Looks in the transport too, so that one call sees a message that came long ago. A blocking probe is a loop of
     /// these, and must hear if its source has ended.
     #[inline]
-    fn find_or_await(&mut self, pattern: Pattern) -> Option<u32> {
-        let mut message = self.state.matcher.find_message(pattern);
+    fn find_or_await(&mut self, pattern: Pattern, find: impl Fn(&mut Matcher, Pattern) -> Option<u32>) -> Option<u32> {
+        let mut message = find(&mut self.state.matcher, pattern);
         if message.is_none() {
             self.fabric.drain_until(&mut self.state, |state| {
-                message = state.matcher.find_message(pattern);
+                message = find(&mut state.matcher, pattern);
                 message.is_some()
             });
         }

@@ -3,6 +3,7 @@
 use rustmx_fabric::{Queue, Ticket};
 use rustmx_memory::{SHORTEST_STREAMED, copy_short, copy_with};
 use rustmx_transport::{Lane, PeerId, Reads, Stores, TINY_FRAME, Transport};
+use zerocopy::IntoBytes;
 
 use crate::budget::ALWAYS_EAGER;
 use crate::buffer::Buffer;
@@ -10,9 +11,9 @@ use crate::counters::Protocol;
 use crate::engine::Engine;
 use crate::matching::Envelope;
 use crate::operation::{Mode, SendId};
-use crate::records::Send;
+use crate::records::{Send, Stage};
 use crate::remote;
-use crate::wire::ShortHeader;
+use crate::wire::{Announcement, LongHeader, ShortHeader};
 
 /// A rank that only sends must still hear a `Hold`, so it polls each time it has sent about this many bytes.
 const ALLOWANCE: u32 = 256 << 10;
@@ -40,7 +41,13 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     #[inline(never)]
     fn try_send_longer(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
         let stores = self.stores(to, payload.len());
-        self.try_send_with(to, (first, second), payload.len(), |body| copy_with(stores, payload, body))
+        self.try_send_with(
+            to,
+            (first, second),
+            payload.len(),
+            #[inline(always)]
+            |body| copy_with(stores, payload, body),
+        )
     }
 
     /// Like `try_send`, for a buffer that is not contiguous.
@@ -57,28 +64,39 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(always)]
     fn try_send_with(&mut self, to: PeerId, header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let Some(flow) = self.state.flows.0.get_mut(to) else { return false };
-        let (cost, frame_len) = ((len + MESSAGE_COST) as u32, size_of::<ShortHeader>() + len);
-        if len > usize::from(flow.short_limit) || cost > flow.allowance {
-            return false;
-        }
-        let sent = self.fabric.transport.send_with(
+        let row = self.put(
             to,
-            frame_len,
+            len,
             #[inline(always)]
             move |frame| {
                 let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
                 fill(body);
                 front[..4].copy_from_slice(&header.0.to_le_bytes());
                 front[4..].copy_from_slice(&header.1.to_le_bytes());
+            },
+        );
+        row.map(|row| self.state.counters.count(row, Protocol::Eager, len)).is_some()
+    }
+
+    /// Sends a frame of `len` bytes more than a `ShortHeader`, if nothing is in its way, and returns its row of counters.
+    #[inline(always)]
+    fn put(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8])) -> Option<u8> {
+        let (flow, cost) = (self.state.flows.0.get_mut(to)?, (len + MESSAGE_COST) as u32);
+        if len > usize::from(flow.short_limit) || cost > flow.allowance {
+            return None;
+        }
+        let sent = self.fabric.transport.send_with(
+            to,
+            size_of::<ShortHeader>() + len,
+            #[inline(always)]
+            move |frame| {
+                fill(frame);
                 frame.len()
             },
         );
-        if sent.is_ok() {
-            flow.allowance -= cost;
-            self.state.counters.count(flow.counter_row, Protocol::Eager, len);
-        }
-        sent.is_ok()
+        sent.ok()?;
+        flow.allowance -= cost;
+        Some(flow.counter_row)
     }
 
     /// Connects to a peer, and registers the bytes of a message that is going to be read, before either is needed.
@@ -92,7 +110,28 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Starts a send. It never waits and never refuses: trouble comes as its outcome.
+    #[inline]
     pub fn send(&mut self, to: PeerId, envelope: Envelope, mode: Mode, buffer: B) -> SendId {
+        if mode == Mode::Synchronous
+            && let Some(payload) = buffer.as_slice()
+        {
+            let (len, send) = (payload.len(), self.state.sends.next_handle());
+            let header = LongHeader::begin(Announcement { envelope, len, send: Some(send) });
+            let fill = |frame: &mut [u8]| {
+                let (front, body) = frame.split_at_mut(size_of::<LongHeader>());
+                copy_short(payload, body);
+                front.copy_from_slice(header.as_bytes());
+            };
+            if self.put(to, size_of::<LongHeader>() - size_of::<ShortHeader>() + len, fill).is_some() {
+                let send = Send { stage: Stage::Pushed, ..Send::new(buffer, to, envelope, mode) };
+                return SendId(self.state.sends.insert(send).bits());
+            }
+        }
+        self.send_in_turn(to, envelope, mode, buffer)
+    }
+
+    #[inline(never)]
+    fn send_in_turn(&mut self, to: PeerId, envelope: Envelope, mode: Mode, buffer: B) -> SendId {
         let flow = self.state.flows.of(to);
         flow.allowance = (flow.allowance as usize).saturating_sub(buffer.size().saturating_add(MESSAGE_COST)) as u32;
         // Whatever forbids a send also ends the allowance.

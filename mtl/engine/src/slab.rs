@@ -83,6 +83,12 @@ impl<T> Slab<T> {
         (handle, entry.value.insert(value))
     }
 
+    /// The handle that the next `insert` will give.
+    #[inline]
+    pub fn next_handle(&self) -> Handle {
+        Handle::new(self.free.min(self.entries.len() as u32), self.generation.wrapping_add(2))
+    }
+
     #[cold]
     fn grow(&mut self) {
         self.free = u32::try_from(self.entries.len()).expect("memory ends before 2^32 operations");

@@ -41,6 +41,8 @@ pub struct State<B> {
     pub sends: Slab<Send<B>>,
     pub receives: Slab<Receive<B>>,
     pub messages: Slab<Message>,
+    /// What the last short unexpected payload lay in.
+    pub spare_room: Vec<u8>,
     pub completions: VecDeque<Completion<B>>,
     pub deferred: VecDeque<Deferred>,
     pub counters: Counters,
@@ -104,6 +106,7 @@ impl<B> State<B> {
             sends: Slab::default(),
             receives: Slab::default(),
             messages: Slab::default(),
+            spare_room: Vec::new(),
             completions: VecDeque::new(),
             deferred: VecDeque::new(),
             counters: Counters::default(),

@@ -132,6 +132,7 @@ impl ShortHeader {
 }
 
 impl LongHeader {
+    #[inline]
     pub fn begin(announcement: Announcement) -> Self {
         Self::of_kind(BEGIN, announcement)
     }
@@ -140,11 +141,13 @@ impl LongHeader {
         Self::of_kind(OFFER, announcement)
     }
 
+    #[inline]
     fn of_kind(kind: u8, Announcement { envelope, len, send }: Announcement) -> Self {
         let send = send.map_or(0, Handle::bits).into();
         Self { short: ShortHeader::of_kind(kind, envelope), len: (len as u64).into(), send }
     }
 
+    #[inline]
     fn announcement(&self) -> Announcement {
         let send = Handle::from_bits(self.send.get());
         Announcement { envelope: self.short.envelope(), len: self.len.get() as usize, send }
@@ -162,6 +165,7 @@ impl PieceHeader {
 }
 
 impl ControlFrame {
+    #[inline]
     pub fn new(control: Control) -> Self {
         let (kind, context, [send, receive, start, end]) = match control {
             Control::Pull { send, receive, start, end } => {
@@ -178,6 +182,7 @@ impl ControlFrame {
         Self { kind_and_context, send: send.into(), receive: receive.into(), start: start.into(), end: end.into() }
     }
 
+    #[inline]
     fn control(&self) -> Option<Control> {
         let send = Handle::from_bits(self.send.get());
         Some(match self.kind_and_context.get() as u8 {
@@ -208,7 +213,7 @@ pub fn parse_short(frame: &[u8]) -> Option<(Envelope, &[u8])> {
 }
 
 /// `None` if the frame is malformed.
-#[inline]
+#[inline(always)]
 pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
     match *frame.first()? {
         BEGIN => {

@@ -68,8 +68,15 @@ impl<T: Transport> Fabric<T> {
     }
 
     /// Sends a frame that has no payload, now or as soon as there is room. It may overtake anything but another notice.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self, to: PeerId, frame: &[u8]) {
+        if !(self.peers.is_clear(to) && self.put(to, frame)) {
+            self.notify_in_turn(to, frame);
+        }
+    }
+
+    #[inline(never)]
+    fn notify_in_turn(&mut self, to: PeerId, frame: &[u8]) {
         if self.lane(to).is_some()
             && (self.peers.backlog(to).is_some_and(|backlog| !backlog.notices.is_empty()) || !self.put(to, frame))
         {
@@ -78,7 +85,7 @@ impl<T: Transport> Fabric<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, to: PeerId, frame: &[u8]) -> bool {
         let fill = |room: &mut [u8]| {
             rustmx_memory::copy_short(frame, room);

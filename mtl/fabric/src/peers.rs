@@ -183,6 +183,12 @@ impl Peers {
         self.join_backlog(peer).tickets[queue as usize].push_back(ticket);
     }
 
+    /// Whether it is connected and sound, and nothing waits for it.
+    #[inline]
+    pub(crate) fn is_clear(&self, peer: PeerId) -> bool {
+        matches!(self.peers[peer.index()], Peer { backlog: NO_BACKLOG, lane: Some(_), health: Health::Sound, .. })
+    }
+
     /// Whether an ordered frame must wait its turn.
     #[inline]
     pub fn has_queue(&self, peer: PeerId) -> bool {

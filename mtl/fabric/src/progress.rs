@@ -59,7 +59,10 @@ impl<T: Transport> Fabric<T> {
     fn work(&mut self, client: &mut impl Client) -> usize {
         let mut events = 0;
         loop {
-            events += client.work(self) + self.pump_backlogs(client);
+            events += client.work(self);
+            if !self.peers.backlogs.is_empty() {
+                events += self.pump_backlogs(client);
+            }
             if let Some((peer, sentence)) = self.peers.failing.pop_front() {
                 self.abandon(client, peer, sentence);
                 events += 1;

@@ -54,6 +54,10 @@ bool pml_end_at_once(RustmxRequest *request, RustmxStatus status);
 bool pml_end(RustmxRequest *request, RustmxEnding ending, RustmxStatus status, bool in_progress);
 int pml_hand_out(request_t *request, int tag, ompi_request_t **handle);
 
+/* waits.c */
+void pml_take_waits(void);
+void pml_restore_waits(void);
+
 /* buffers.c */
 void pml_describe_device(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send);
 void pml_release_device(buffer_t *buffer);
@@ -124,10 +128,19 @@ static inline void pml_on_stack(request_t *request)
 /* Under threads, Open MPI's own wait first sets up a condition variable, which takes longer than a short reply. */
 enum { PML_POLLS_BEFORE_SLEEPING = 256 };
 
+/* Says whether the request has completed within a short while. */
+static inline bool pml_poll_for(ompi_request_t *request)
+{
+    for (int polls = 0; __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) != REQUEST_COMPLETED; polls++) {
+        if (polls == PML_POLLS_BEFORE_SLEEPING) return false;
+        opal_progress();
+    }
+    return true;
+}
+
 /* Waits for a blocking call's request, and returns its error. */
 static inline int pml_wait(request_t *request)
 {
-    for (int polls = 0; polls < PML_POLLS_BEFORE_SLEEPING && !REQUEST_COMPLETE(&request->mpi); polls++) opal_progress();
-    ompi_request_wait_completion(&request->mpi);
+    if (!pml_poll_for(&request->mpi)) ompi_request_wait_completion(&request->mpi);
     return request->mpi.req_status.MPI_ERROR;
 }

@@ -188,6 +188,7 @@ static int open_pool(opal_free_list_t *pool, opal_class_t *class)
 int pml_open(void)
 {
     is_open = true;
+    pml_take_waits();
     pml_plain_flag = shim_devices ? 0 : OPAL_DATATYPE_FLAG_NO_GAPS;
     int plain = open_pool(&plain_requests, OBJ_CLASS(request_t));
     int full = open_pool(&full_requests, OBJ_CLASS(full_request_t));
@@ -198,6 +199,7 @@ void pml_close(void)
 {
     if (!is_open) return;
     is_open = false;
+    pml_restore_waits();
     for (; pml_spare; pml_spare = pml_spare->next_spare) opal_free_list_return(&plain_requests, &pml_spare->mpi.super);
     OBJ_DESTRUCT(&plain_requests);
     OBJ_DESTRUCT(&full_requests);
