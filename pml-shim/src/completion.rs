@@ -8,7 +8,7 @@ use rustmx_engine::{Buffer, Completion, Outcome, Pattern};
 
 use crate::buffer::MpiBuffer;
 use crate::courier;
-use crate::host::{Ending, Finished, Status};
+use crate::host::{Ending, Finished, Request, Status};
 use crate::state::{Shim, with};
 
 /// Like `with`, and then ends what has finished.
@@ -54,7 +54,7 @@ unsafe fn end_all(in_progress: bool) -> usize {
     loop {
         // SAFETY: the caller's promise. The request has waited for this call, and nothing is borrowed during it.
         unsafe {
-            let Some((finished @ Finished(request, ending, status), more, owes)) = with(
+            let Some((Finished(request, ending, status), more, owes)) = with(
                 #[inline(always)]
                 move |shim| next(shim, in_progress),
             ) else {
@@ -65,7 +65,7 @@ unsafe fn end_all(in_progress: bool) -> usize {
                 courier::summon();
             }
             if !((*request).end)(request, ending, status, in_progress) {
-                with(|shim| shim.deferred.push_back(finished));
+                put_off(request, ending, status.source, status.tag, status.len);
             }
             ended += 1;
             if !more {
@@ -73,6 +73,18 @@ unsafe fn end_all(in_progress: bool) -> usize {
             }
         }
     }
+}
+
+/// Takes the ending in pieces. Copied whole, it would be read back across several stores, which must first reach the
+/// cache behind the frame just sent.
+///
+/// # Safety
+/// As for `with`.
+#[cold]
+#[inline(never)]
+unsafe fn put_off(request: *mut Request, ending: Ending, source: u32, tag: i32, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { with(|shim| shim.deferred.push_back(Finished(request, ending, Status { source, tag, len }))) }
 }
 
 /// The next request to end, whether there are more, and whether the engine owes anything.

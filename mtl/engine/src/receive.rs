@@ -49,7 +49,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     /// Like `probe`, but only [`Self::receive_claimed`] can receive the message afterwards.
     pub fn claim(&mut self, pattern: Pattern) -> Option<(MessageId, Status)> {
-        let slot = self.find_or_await(pattern, Matcher::take_message)?;
+        let slot = self.find_or_await(
+            pattern,
+            #[inline(always)]
+            |matcher, pattern| matcher.take_message(pattern),
+        )?;
         self.state.end_cancellability(slot);
         let (handle, message) = self.state.messages.at(slot);
         message.claimed = true;

@@ -33,10 +33,8 @@ pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
 pub fn copy_short(from: &[u8], to: &mut [u8]) {
     #[inline(always)]
     fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
-        let tail = from.len() - N;
-        let ends: [[u8; N]; 2] = [from[..N].try_into().expect("N bytes"), from[tail..].try_into().expect("N bytes")];
-        to[..N].copy_from_slice(&ends[0]);
-        to[tail..].copy_from_slice(&ends[1]);
+        *to.first_chunk_mut::<N>().expect("N bytes") = *from.first_chunk().expect("N bytes");
+        *to.last_chunk_mut::<N>().expect("N bytes") = *from.last_chunk().expect("N bytes");
     }
 
     let to = &mut to[..from.len()];

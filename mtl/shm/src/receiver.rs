@@ -214,6 +214,8 @@ impl Tenant {
         ) {
             frames += 1;
             if polling == Polling::Stop || frames == BATCH {
+                // An answer is often followed by a message, whose slot can travel while the caller is busy.
+                self.consumer.prefetch_next();
                 return frames;
             }
             self.consumer.prefetch(frames);

@@ -335,6 +335,11 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
 
+    #[inline(always)]
+    pub fn prefetch_next(&self) {
+        prefetch_to_read(self.slot);
+    }
+
     /// Fetches slots ahead of need, once `taken` frames in a row show that there is a backlog.
     #[inline(always)]
     pub fn prefetch(&self, taken: usize) {

@@ -1,15 +1,21 @@
 /* The entries that move messages, which are the same whichever component Open MPI has selected. */
 #include "pml.h"
 
+/* A bare poll sees an arrival sooner than a whole probe does. These few take under a microsecond. */
+enum { POLLS_BETWEEN_PROBES = 32 };
+
 /* Holds the communicator, which another thread may free meanwhile. It claims the message if there is a place for it. */
 static int mprobe(int source, int tag, ompi_communicator_t *comm, struct ompi_message_t **message,
                   ompi_status_public_t *status)
 {
     int found = false, result = OMPI_SUCCESS;
     shim_hold_comm(comm);
-    while (!found && result == OMPI_SUCCESS)
+    for (;;) {
         result = message ? shim_improbe(source, tag, comm, &found, message, status)
                          : shim_iprobe(source, tag, comm, &found, status);
+        if (found || result != OMPI_SUCCESS) break;
+        for (int polls = 0; polls < POLLS_BETWEEN_PROBES && rustmx_progress() == 0; polls++) {}
+    }
     shim_release_comm(comm);
     return result;
 }

@@ -75,6 +75,9 @@ impl UnexpectedQueue {
 
     #[inline(always)]
     fn search(&mut self, index: &mut UnexpectedIndex, pattern: Pattern, kind: Kind) -> Option<u32> {
+        if self.is_empty() {
+            return None;
+        }
         // An index that is up to date is cheaper than any look at the list.
         if self.indexed_to[kind] != self.arrivals.last {
             let mut message = self.arrivals.first;
