@@ -1,4 +1,4 @@
-"""The workloads of targets.tsv against every peer, and the short ones again under MPI_THREAD_MULTIPLE."""
+"""The workloads of targets.tsv against every peer, those of calls.c, and short ones under MPI_THREAD_MULTIPLE."""
 
 import csv
 from collections.abc import Sequence
@@ -30,7 +30,14 @@ def run(field: Field) -> list[str]:
     return race(field, field.peers + field.ours, [])
 
 
+def run_calls(field: Field) -> list[str]:
+    rounds = Rounds(field.jobs(field.peers + field.ours, "calls.c"), [], field.rounds)
+    return standings.show("One message, by other calls", rounds)
+
+
 def run_threads(field: Field) -> list[str]:
-    jobs = field.jobs(stack.within("env", "THREAD_MULTIPLE=1") for stack in field.peers + field.ours)
-    rounds = Rounds(jobs, ["latency_8B", "stream_8B"], field.rounds)
-    return standings.show("One message from one thread, under `MPI_THREAD_MULTIPLE`", rounds)
+    threaded = [stack.within("env", "THREAD_MULTIPLE=1") for stack in field.peers + field.ours]
+    rounds = Rounds(field.jobs(threaded), ["latency_8B", "stream_8B"], field.rounds)
+    misses = standings.show("One message from one thread, under `MPI_THREAD_MULTIPLE`", rounds)
+    rounds = Rounds(field.jobs(threaded, "calls.c"), ["two_threads"], field.rounds)
+    return misses + standings.show("One message from two threads, which share their rank's core", rounds)
