@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustmx_conformance::Names;
 use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, Pattern};
-use rustmx_fabric::Directory;
-use rustmx_fabric::Transports;
+use rustmx_fabric::{Directory, Transports};
 use rustmx_transport::{Lane, PeerId, PeerName, SendError, Sink, Transport, Unreachable};
 
 use crate::heap;
@@ -35,6 +34,10 @@ impl Directory for Multitude {
         let mut address = self.template.clone();
         for at in (8..=address.len() - 8).filter(|&at| self.template[at..at + 8] == TEMPLATE.to_le_bytes()) {
             address[at..at + 8].copy_from_slice(&name.0.to_le_bytes());
+            // The fabric's own entry comes first, and has only the name.
+            if at < 20 {
+                continue;
+            }
             // An RDMA address has its token before its name, and UD tells peers apart by their tokens.
             address[at - 8..at - 4].copy_from_slice(&(name.0 as u32).to_le_bytes());
             // Its LID comes before those. There are 49,151 of them.
@@ -162,7 +165,7 @@ model_tests! {
         for (service, devices) in SERVICES {
             let open_transports: Vec<_> = (0..RANKS as u64).map(|rank| Node { job_size: 100_000, ..node(devices) }.open(rank)).collect();
             let names = Names(Arc::new(open_transports.iter().map(Transport::address).collect()));
-            let engine = |router| Engine::new(router, Box::new(names.clone()), Options::default());
+            let engine = |transports| Engine::new(transports, Box::new(names.clone()), Options::default());
             let mut ranks: Vec<_> = open_transports.into_iter().map(engine).collect();
             ranks.iter_mut().for_each(|engine| engine.open_context(0, Box::new(rustmx_conformance::World { rank: 0, size: 0 })));
             // Eight peers, one for each DC initiator, bring up what any number of them need only once.
