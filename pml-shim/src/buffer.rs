@@ -42,13 +42,11 @@ impl MpiBuffer {
 
     /// # Safety
     /// As for `new`.
-    #[inline(always)]
     pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
         Self { base, len, request, layout: std::ptr::null_mut(), plan: None }
     }
 
     /// `None` too for an empty buffer at null, where a slice may not be.
-    #[inline(always)]
     fn start(&self) -> Option<*mut u8> {
         (self.layout.is_null() && !self.base.is_null()).then_some(self.base)
     }
@@ -69,18 +67,15 @@ pub unsafe fn plan_for(layout: *mut Layout, len: usize, plans: &mut Plans) -> Op
 
 // SAFETY: the memory is the user's, and MPI forbids moving it before the operation completes.
 unsafe impl Buffer for MpiBuffer {
-    #[inline]
     fn size(&self) -> usize {
         self.len
     }
 
-    #[inline]
     fn as_slice(&self) -> Option<&[u8]> {
         // SAFETY: `new`'s promise.
         self.start().map(|start| unsafe { slice::from_raw_parts(start, self.len) })
     }
 
-    #[inline]
     fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
         // SAFETY: `new`'s promise, and only a receive's buffer is asked.
         self.start().map(|start| unsafe { slice::from_raw_parts_mut(start, self.len) })

@@ -92,7 +92,6 @@ pub struct Host {
 /// Set before any operation can begin.
 pub static HOST: OnceLock<&Host> = OnceLock::new();
 
-#[inline]
 pub fn host() -> &'static Host {
     HOST.get().expect("Open MPI has started us")
 }

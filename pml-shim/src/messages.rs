@@ -26,12 +26,10 @@ pub struct Label {
 }
 
 impl Label {
-    #[inline]
     fn envelope(self) -> Envelope {
         Envelope { context: self.context, source: self.source, tag: self.tag }
     }
 
-    #[inline]
     fn pattern(self) -> Pattern {
         Pattern { context: self.context, source: self.source, tag: self.tag }
     }

@@ -127,7 +127,6 @@ pub fn deliver() -> Option<usize> {
 
 /// # Safety
 /// Nobody else uses the shim while the borrow lasts.
-#[inline(always)]
 unsafe fn borrow<'a>() -> &'a mut Shim {
     // SAFETY: the caller's promise.
     unsafe { &mut *SHIM.0.get() }.as_mut().expect("Open MPI calls between init and finalize")

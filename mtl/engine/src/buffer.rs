@@ -34,7 +34,6 @@ pub unsafe trait Buffer {
 
     /// A chance to end a receive on the spot, when its message has come in one piece. After `true` the buffer is
     /// dropped, and there is no completion.
-    #[inline(always)]
     fn received(&mut self, _status: Status) -> bool {
         false
     }

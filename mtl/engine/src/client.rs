@@ -52,7 +52,6 @@ impl<B: Buffer> Client for State<B> {
         self.sends.iter().filter(|(_, send)| send.detached).map(|(_, send)| send.peer).collect()
     }
 
-    #[inline]
     fn has_work(&self) -> bool {
         !self.deferred.is_empty()
     }

@@ -69,17 +69,14 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         self.fabric.drain_until(&mut self.state, |_| false);
     }
 
-    #[inline]
     pub(crate) fn settle(&mut self) -> usize {
         self.fabric.settle(&mut self.state)
     }
 
-    #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion<B>> {
         self.state.completions.pop_front()
     }
 
-    #[inline]
     pub fn has_completions(&self) -> bool {
         !self.state.completions.is_empty()
     }
@@ -92,7 +89,6 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     /// Whether a peer may be waiting for something that the program takes to be over.
-    #[inline]
     pub fn owes(&self) -> bool {
         self.fabric.notices_wait() || self.state.detached_sends > 0
     }

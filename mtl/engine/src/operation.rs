@@ -32,7 +32,6 @@ pub struct Status {
 }
 
 impl Status {
-    #[inline]
     pub(crate) fn of(envelope: Envelope, len: usize) -> Self {
         Self { source: envelope.source, tag: envelope.tag, len }
     }

@@ -57,7 +57,6 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         len > 0 && self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores))
     }
 
-    #[inline]
     fn stores(&mut self, to: PeerId, len: usize) -> Stores {
         if len < SHORTEST_STREAMED { Stores::Cached } else { self.fabric.transport.stores(to) }
     }

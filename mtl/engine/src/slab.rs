@@ -9,28 +9,23 @@ use std::num::NonZeroU64;
 pub struct Handle(NonZeroU64);
 
 impl Handle {
-    #[inline]
     pub fn from_bits(bits: u64) -> Option<Self> {
         NonZeroU64::new(bits).map(Self)
     }
 
-    #[inline]
     pub fn bits(self) -> u64 {
         self.0.get()
     }
 
-    #[inline]
     pub fn slot(self) -> u32 {
         self.bits() as u32
     }
 
-    #[inline]
     fn new(slot: u32, generation: u32) -> Self {
         // Generations are odd, so the top half is never zero.
         Self(NonZeroU64::new(u64::from(generation | 1) << 32 | u64::from(slot)).expect("an odd generation"))
     }
 
-    #[inline]
     fn generation(self) -> u32 {
         (self.bits() >> 32) as u32
     }
@@ -62,7 +57,6 @@ impl<T> Default for Slab<T> {
 }
 
 impl<T> Slab<T> {
-    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
         self.insert_and_lend(value).0
     }
@@ -84,7 +78,6 @@ impl<T> Slab<T> {
     }
 
     /// The handle that the next `insert` will give.
-    #[inline]
     pub fn next_handle(&self) -> Handle {
         Handle::new(self.free.min(self.entries.len() as u32), self.generation.wrapping_add(2))
     }
@@ -96,7 +89,6 @@ impl<T> Slab<T> {
         self.peak = self.peak.max(self.entries.len());
     }
 
-    #[inline]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
         let entry = self.entries.get_mut(handle.slot() as usize)?;
         entry.value.as_mut().filter(|_| entry.mark == handle.generation())
@@ -109,7 +101,6 @@ impl<T> Slab<T> {
     }
 
     /// The tenant of a slot known to have one.
-    #[inline(always)]
     pub fn at(&mut self, slot: u32) -> (Handle, &mut T) {
         let entry = &mut self.entries[slot as usize];
         (Handle::new(slot, entry.mark), entry.value.as_mut().expect("an occupied slot"))
@@ -150,7 +141,6 @@ impl<T> Slab<T> {
         }
     }
 
-    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

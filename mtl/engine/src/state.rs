@@ -125,12 +125,10 @@ impl<B> State<B> {
         }
     }
 
-    #[inline(always)]
     pub fn complete(&mut self, buffer: B, outcome: Outcome) {
         self.completions.push_back(Completion { buffer, outcome });
     }
 
-    #[inline]
     pub fn tell(&mut self, peer: PeerId, control: Control) {
         self.deferred.push_back(Deferred::Tell(peer, control));
     }

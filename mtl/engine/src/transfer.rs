@@ -66,7 +66,6 @@ impl<B: Buffer> State<B> {
     }
 
     /// A matched receive's buffer and transfer, unless it has finished.
-    #[inline]
     pub(crate) fn transfer(&mut self, receive: Handle) -> Option<(&mut B, &mut Transfer)> {
         let receive = self.receives.get_mut(receive)?;
         Some((&mut receive.buffer, receive.transfer.as_deref_mut()?))

@@ -108,31 +108,26 @@ pub enum Control {
 }
 
 impl ShortHeader {
-    #[inline]
     pub fn new(envelope: Envelope) -> Self {
         Self::of_kind(SHORT, envelope)
     }
 
     /// The same as two numbers. Read back from memory, a header would wait for every earlier store to reach the cache.
-    #[inline(always)]
     pub fn words(envelope: Envelope) -> (u32, u64) {
         (envelope.context << 8 | u32::from(SHORT), u64::from(envelope.tag as u32) << 32 | u64::from(envelope.source))
     }
 
-    #[inline]
     fn of_kind(kind: u8, envelope: Envelope) -> Self {
         let kind_and_context = (envelope.context << 8 | u32::from(kind)).into();
         Self { kind_and_context, source: envelope.source.into(), tag: envelope.tag.into() }
     }
 
-    #[inline]
     fn envelope(&self) -> Envelope {
         Envelope { context: self.kind_and_context.get() >> 8, source: self.source.get(), tag: self.tag.get() }
     }
 }
 
 impl LongHeader {
-    #[inline]
     pub fn begin(announcement: Announcement) -> Self {
         Self::of_kind(BEGIN, announcement)
     }
@@ -141,13 +136,11 @@ impl LongHeader {
         Self::of_kind(OFFER, announcement)
     }
 
-    #[inline]
     fn of_kind(kind: u8, Announcement { envelope, len, send }: Announcement) -> Self {
         let send = send.map_or(0, Handle::bits).into();
         Self { short: ShortHeader::of_kind(kind, envelope), len: (len as u64).into(), send }
     }
 
-    #[inline]
     fn announcement(&self) -> Announcement {
         let send = Handle::from_bits(self.send.get());
         Announcement { envelope: self.short.envelope(), len: self.len.get() as usize, send }
@@ -206,7 +199,6 @@ impl ControlFrame {
 }
 
 /// The commonest frame, apart from the others so that it can be inlined.
-#[inline(always)]
 pub fn parse_short(frame: &[u8]) -> Option<(Envelope, &[u8])> {
     let (header, payload) = ShortHeader::ref_from_prefix(frame).ok()?;
     (frame[0] == SHORT).then(|| (header.envelope(), payload))

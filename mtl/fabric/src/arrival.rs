@@ -27,7 +27,6 @@ fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u
 }
 
 impl<C: Client> Sink for Arrivals<'_, C> {
-    #[inline]
     fn identify(&mut self, name: PeerName) -> PeerId {
         self.peers.identify(name)
     }

@@ -95,13 +95,11 @@ impl<T: Transport> Fabric<T> {
     }
 
     /// Whether a notice has found no room, so that a peer may be waiting for it.
-    #[inline]
     pub fn notices_wait(&self) -> bool {
         self.notices_wait
     }
 
     /// Whether a thread other than the program's is making progress.
-    #[inline]
     pub fn is_unattended(&self) -> bool {
         self.set_aside.is_some()
     }

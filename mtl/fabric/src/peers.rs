@@ -73,12 +73,10 @@ impl Peers {
     }
 
     /// The id to send to. Nothing is looked up or connected until the first send.
-    #[inline]
     pub fn identify(&mut self, name: PeerName) -> PeerId {
         self.find(name).unwrap_or_else(|| self.add(name))
     }
 
-    #[inline]
     pub fn find(&self, name: PeerName) -> Option<PeerId> {
         self.ids.find(self.hasher.hash_one(name), |&id| self.name(id) == name).copied()
     }
@@ -100,7 +98,6 @@ impl Peers {
         (0..self.peers.len() as u32).map(PeerId)
     }
 
-    #[inline]
     pub fn name(&self, peer: PeerId) -> PeerName {
         self.peers[peer.index()].name
     }
@@ -111,7 +108,6 @@ impl Peers {
     }
 
     /// `None` until it has been connected.
-    #[inline]
     pub fn lane(&self, peer: PeerId) -> Option<Lane> {
         self.peers[peer.index()].lane.map(|lane| self.lanes[usize::from(lane.get() - 1)])
     }
@@ -125,7 +121,6 @@ impl Peers {
             NonZeroU8::new(u8::try_from(place + 1).expect("a few for each transport and MTU"));
     }
 
-    #[inline]
     pub fn health(&self, peer: PeerId) -> Health {
         self.peers[peer.index()].health
     }
@@ -145,7 +140,6 @@ impl Peers {
         self.worsen(peer, health);
     }
 
-    #[inline]
     pub fn has_left(&self, peer: PeerId) -> bool {
         !self.left.is_empty() && self.left.contains(&peer)
     }
@@ -156,7 +150,6 @@ impl Peers {
     }
 
     /// Whether it may still take something new.
-    #[inline]
     pub fn is_present(&self, peer: PeerId) -> bool {
         self.health(peer) == Health::Sound && !self.has_left(peer)
     }
@@ -173,7 +166,6 @@ impl Peers {
         self.failures.get(&peer).map(String::as_str)
     }
 
-    #[inline]
     pub fn any_failure(&self) -> bool {
         !self.failures.is_empty()
     }
@@ -184,18 +176,15 @@ impl Peers {
     }
 
     /// Whether it is connected and sound, and nothing waits for it.
-    #[inline]
     pub(crate) fn is_clear(&self, peer: PeerId) -> bool {
         matches!(self.peers[peer.index()], Peer { backlog: NO_BACKLOG, lane: Some(_), health: Health::Sound, .. })
     }
 
     /// Whether an ordered frame must wait its turn.
-    #[inline]
     pub fn has_queue(&self, peer: PeerId) -> bool {
         self.backlog(peer).is_some_and(|backlog| !backlog.tickets[Queue::Ordered as usize].is_empty())
     }
 
-    #[inline]
     pub(crate) fn backlog(&self, peer: PeerId) -> Option<&Backlog> {
         self.backlogs.get(self.peers[peer.index()].backlog as usize).map(|(_, backlog)| backlog)
     }

@@ -99,7 +99,6 @@ macro_rules! return_for {
 }
 
 impl Transports {
-    #[inline(always)]
     fn of(&self, peer: PeerId) -> Option<Which> {
         self.chosen.get(peer).copied()
     }
@@ -186,7 +185,6 @@ impl Transport for Transports {
         }
     }
 
-    #[inline]
     fn stores(&mut self, to: PeerId) -> Stores {
         return_for!(as_mut, self, self.of(to), one => one.stores(to));
         Stores::Cached

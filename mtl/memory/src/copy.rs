@@ -31,7 +31,6 @@ pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
 /// `to.copy_from_slice(from)`, without the call to `memcpy` that costs more than a short payload's copy.
 #[inline(always)]
 pub fn copy_short(from: &[u8], to: &mut [u8]) {
-    #[inline(always)]
     fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
         *to.first_chunk_mut::<N>().expect("N bytes") = *from.first_chunk().expect("N bytes");
         *to.last_chunk_mut::<N>().expect("N bytes") = *from.last_chunk().expect("N bytes");

@@ -23,7 +23,6 @@ pub fn memory_released(address: usize, len: usize) {
 }
 
 /// Changes with every release, and costs one load.
-#[inline]
 pub fn count() -> u64 {
     LOG.written.load(Relaxed)
 }

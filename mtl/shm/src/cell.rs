@@ -15,7 +15,6 @@ pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
 unsafe impl<const N: usize> Sync for Bytes<N> {}
 
 impl<const N: usize> Bytes<N> {
-    #[inline(always)]
     pub fn area(&self) -> Area<'_> {
         Area { start: self.0.get().cast(), len: N as u32, bytes: PhantomData }
     }
@@ -33,7 +32,6 @@ pub struct Area<'a> {
 unsafe impl Send for Area<'_> {}
 
 impl Area<'_> {
-    #[inline(always)]
     pub fn len(self) -> u32 {
         self.len
     }
@@ -54,7 +52,6 @@ impl Area<'_> {
         writer(unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.end - range.start) })
     }
 
-    #[inline(always)]
     pub fn address(self, offset: usize) -> *const u8 {
         self.start.wrapping_add(offset)
     }

@@ -22,7 +22,6 @@ pub struct Distance {
 }
 
 impl Distance {
-    #[inline]
     pub fn stores(&self) -> Stores {
         if self.votes > 0 { Stores::Streaming } else { Stores::Cached }
     }

@@ -109,7 +109,6 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
     }
 
     /// Whether `pop` has anything to do.
-    #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.slot.stamp.load(Relaxed) != self.seen
     }
@@ -141,7 +140,6 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
         Some(result)
     }
 
-    #[inline(always)]
     fn publishes_tail(&self, stamp: u64) -> bool {
         !is_claim(stamp) && stamp as u32 == self.tail.slot.wrapping_add(1)
     }

@@ -97,7 +97,6 @@ impl Shm {
         })
     }
 
-    #[inline(always)]
     pub fn has_ring(&self, peer: PeerId) -> bool {
         self.links.get(peer).is_some_and(|link| link.has_ring())
     }
@@ -220,7 +219,6 @@ impl Transport for Shm {
         }
     }
 
-    #[inline]
     fn stores(&mut self, to: PeerId) -> Stores {
         self.links.get_mut(to).map_or(Stores::Cached, |link| link.stores())
     }

@@ -37,12 +37,10 @@ impl Link {
         Self { lease: None, inbox_frames: 0, distance: Distance::default(), process, lifeline, mailbox }
     }
 
-    #[inline(always)]
     pub fn has_ring(&self) -> bool {
         self.lease.is_some()
     }
 
-    #[inline(always)]
     pub fn ring(&mut self) -> Option<&mut Producer> {
         self.lease.as_mut().map(|lease| &mut lease.producer)
     }

@@ -45,7 +45,6 @@ struct Layout {
 }
 
 impl Layout {
-    #[inline]
     fn inbox(&'static self) -> Ring {
         Ring { head: &self.inbox, data: self.inbox_data.area() }
     }

@@ -100,7 +100,6 @@ impl Receiver {
         if both { &[Which::First, Which::Second] } else { &[Which::First] }
     }
 
-    #[inline(always)]
     fn mailbox(&mut self, which: Which) -> &mut Own {
         self.second.as_mut().filter(|_| which == Which::Second).unwrap_or(&mut self.first)
     }
@@ -244,13 +243,11 @@ struct Batch {
 }
 
 impl Batch {
-    #[inline(always)]
     fn add(&mut self, len: usize, polling: Polling) {
         self.frames += 1;
         self.weight += if polling == Polling::Stop { BATCH_BYTES } else { len.max(BATCH_BYTES / BATCH) };
     }
 
-    #[inline(always)]
     fn is_open(&self) -> bool {
         self.weight < BATCH_BYTES
     }

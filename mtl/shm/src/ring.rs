@@ -71,12 +71,10 @@ pub struct Position {
 }
 
 impl Position {
-    #[inline]
     pub fn from_bits(bits: u64) -> Self {
         Self { slot: bits as u32, data: (bits >> 32) as u32 }
     }
 
-    #[inline]
     pub fn bits(self) -> u64 {
         u64::from(self.data) << 32 | u64::from(self.slot)
     }
@@ -108,7 +106,6 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
         &self.head.slots[position.wrapping_mul(position.wrapping_mul(74).wrapping_add(201)) as usize % SLOTS]
     }
 
-    #[inline(always)]
     fn offset(&self, position: u32) -> usize {
         (position & (self.data.len() - 1)) as usize
     }
@@ -132,13 +129,11 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
         }
     }
 
-    #[inline(always)]
     pub fn fits(&self, place: Place, credit: Position) -> bool {
         place.slot.wrapping_sub(credit.slot) < SLOTS as u32
             && (place.inline || place.end.data.wrapping_sub(credit.data) <= self.data.len())
     }
 
-    #[inline]
     pub fn credit(&self) -> Position {
         Position::from_bits(self.head.credit.0.load(Acquire)) // Pairs with `set_credit`.
     }
@@ -200,12 +195,10 @@ impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
     }
 
     /// Data read between returns of credit. Whatever is not returned leaves room for any frame.
-    #[inline(always)]
     pub fn credit_bytes(&self) -> u32 {
         CREDIT_BYTES.min(self.data.len() / 8)
     }
 
-    #[inline]
     pub fn set_credit(&self, credit: Position) {
         self.head.credit.0.store(credit.bits(), Release); // Pairs with `credit`.
     }
@@ -237,7 +230,6 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
     }
 
     /// Loads the credit, and says whether the consumer has returned more.
-    #[inline]
     pub fn refresh_credit(&mut self) -> bool {
         let credit = self.ring.credit();
         std::mem::replace(&mut self.credit, credit) != credit
@@ -282,7 +274,6 @@ pub struct Popped<'a> {
 }
 
 impl Popped<'_> {
-    #[inline]
     pub fn sender(&self) -> u64 {
         self.slot.sender.load(Relaxed)
     }
@@ -330,7 +321,6 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         }
     }
 
-    #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
     }
@@ -397,7 +387,6 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         }
     }
 
-    #[inline]
     pub fn return_credit(&mut self) {
         (self.credit_due, self.returned_data) = (self.tail.slot.wrapping_add(Self::BATCH), self.tail.data);
         self.ring.set_credit(self.tail);

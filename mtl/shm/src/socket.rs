@@ -40,7 +40,6 @@ impl Number {
         Self(bits & (u32::MAX >> 1))
     }
 
-    #[inline]
     pub fn get(self) -> u32 {
         self.0
     }

@@ -45,7 +45,6 @@ pub trait Transport {
     -> Result<(), SendError>;
 
     /// How best to fill long frames for this peer just now.
-    #[inline]
     fn stores(&mut self, _to: PeerId) -> Stores {
         Stores::Cached
     }

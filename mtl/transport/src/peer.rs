@@ -9,7 +9,6 @@ pub struct PeerName(pub u64);
 pub struct PeerId(pub u32);
 
 impl PeerId {
-    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -41,12 +40,10 @@ impl<T> PeerTable<T> {
         self.0.get_mut(peer.index())?.take()
     }
 
-    #[inline]
     pub fn get(&self, peer: PeerId) -> Option<&T> {
         self.0.get(peer.index())?.as_ref()
     }
 
-    #[inline]
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut T> {
         self.0.get_mut(peer.index())?.as_mut()
     }

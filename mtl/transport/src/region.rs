@@ -8,18 +8,15 @@ pub struct Region {
 }
 
 impl Region {
-    #[inline]
     pub fn new(start: *const u8, len: usize) -> Self {
         Self { address: start.expose_provenance(), len }
     }
 
-    #[inline]
     pub fn as_ptr(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
     /// The `len` bytes from `offset`, which must lie inside.
-    #[inline]
     pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "a part must lie inside its region");
         Self { address: self.address + offset, len }

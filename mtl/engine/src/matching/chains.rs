@@ -41,12 +41,10 @@ impl<T: Copy + Default> Nodes<T> {
     }
 
     /// `None` at the end of a list.
-    #[inline(always)]
     pub fn get(&self, slot: u32) -> Option<&Node<T>> {
         self.0.get(slot as usize)
     }
 
-    #[inline(always)]
     pub fn get_mut(&mut self, slot: u32) -> Option<&mut Node<T>> {
         self.0.get_mut(slot as usize)
     }
@@ -107,7 +105,6 @@ impl<T> Default for Chains<T> {
 }
 
 impl<T: Copy + Default> Chains<T> {
-    #[inline(always)]
     fn bucket(&self, hash: u32) -> usize {
         hash as usize & (self.buckets.len() - 1)
     }

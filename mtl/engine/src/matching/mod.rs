@@ -32,7 +32,6 @@ pub struct Matcher {
 struct Contexts(Vec<Option<Box<Context>>>);
 
 impl Contexts {
-    #[inline(always)]
     fn existing(&mut self, id: u32) -> Option<&mut Context> {
         self.0.get_mut(id as usize)?.as_deref_mut()
     }
@@ -116,7 +115,6 @@ impl Matcher {
         self.contexts.get(pattern.context).unexpected.find(&mut self.unexpected, pattern)
     }
 
-    #[inline]
     pub fn remove_message(&mut self, context: u32, message: u32) {
         self.contexts.get(context).unexpected.remove(&mut self.unexpected, message);
     }
@@ -127,7 +125,6 @@ impl Matcher {
     }
 
     /// Frees what a flood made grow. No message may be waiting.
-    #[inline]
     pub fn trim_messages(&mut self) {
         self.unexpected.trim();
     }

@@ -4,7 +4,6 @@
 pub const MAX_CONTEXT: u32 = (1 << 24) - 1;
 
 /// Whether a tag is one of the MPI library's own, which its collectives use.
-#[inline]
 pub fn is_collective(tag: i32) -> bool {
     tag < Pattern::ANY_TAG
 }
@@ -37,7 +36,6 @@ impl Pattern {
     /// Matches every tag but the negative ones.
     pub const ANY_TAG: i32 = -1;
 
-    #[inline]
     pub fn matches(self, envelope: Envelope) -> bool {
         (self.source == envelope.source || self.source == Self::ANY_SOURCE)
             && (self.tag == envelope.tag || (self.tag == Self::ANY_TAG && envelope.tag >= 0))
@@ -53,7 +51,6 @@ impl Pattern {
         (((product >> 64) ^ (product >> 24)) as u32).wrapping_add(self.tag as u32 & 15)
     }
 
-    #[inline]
     pub(super) fn kind(self) -> Kind {
         usize::from(self.source == Self::ANY_SOURCE) * OPEN_SOURCE + usize::from(self.tag == Self::ANY_TAG) * OPEN_TAG
     }

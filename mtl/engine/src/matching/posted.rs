@@ -108,7 +108,6 @@ impl PostedQueue {
         }
     }
 
-    #[inline(always)]
     fn unindex(&mut self, index: &mut PostedIndex, kind: Kind, receive: u32) {
         index.chains.remove(receive);
         self.indexed[kind] -= 1;

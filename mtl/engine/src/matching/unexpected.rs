@@ -51,7 +51,6 @@ impl UnexpectedQueue {
         std::iter::successors(present(self.arrivals.first), move |&message| present(index.arrivals.get(message)?.next))
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.arrivals.first == NONE
     }

@@ -47,7 +47,6 @@ pub struct Part {
 }
 
 impl Stripes {
-    #[inline]
     pub fn has_news(&self) -> bool {
         !self.news.is_empty()
     }

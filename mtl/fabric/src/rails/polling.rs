@@ -114,12 +114,10 @@ struct Filter<'a, S> {
 }
 
 impl<S: Sink> Sink for Filter<'_, S> {
-    #[inline]
     fn identify(&mut self, name: PeerName) -> PeerId {
         self.sink.identify(name)
     }
 
-    #[inline(always)]
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         self.sink.frame(from, frame)
     }

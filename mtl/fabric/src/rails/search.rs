@@ -34,7 +34,6 @@ impl Scouting {
         Self { scout, searches: HashMap::new(), last_tick: Instant::now(), warned: false }
     }
 
-    #[inline]
     pub fn is_busy(&self) -> bool {
         !self.searches.is_empty()
     }
