@@ -66,6 +66,10 @@ test_nothing_waits_for_another_call_on_a_card() {
     for transport in rc_mlx5 dc_mlx5 ud_verbs; do over $transport 2 promptness "${prompt[@]}"; done
 }
 
+test_waits() {
+    both_ways 2 promptness a_wait_for_every_kind_of_request
+}
+
 test_callbacks_of_many_segments() {
     export OMPI_MCA_coll_adapt_priority=100 OMPI_MCA_coll_adapt_bcast_segment_size=1024
     both_ways 2 promptness a_broadcast_of_many_segments

@@ -31,7 +31,7 @@ impl Options {
 }
 
 /// Where a process stands in its job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Place {
     pub name: PeerName,
     pub node: String,
@@ -51,17 +51,7 @@ pub struct Place {
 impl Place {
     /// In a job on one node.
     pub fn new(name: PeerName, node: &str, job_size: usize) -> Self {
-        Self {
-            name,
-            node: node.into(),
-            job_size,
-            local_rank: 0,
-            local_size: 1,
-            spans_nodes: false,
-            crowded: false,
-            memory_hooks: None,
-            readers_admitted: None,
-        }
+        Self { name, node: node.into(), job_size, local_size: 1, ..Self::default() }
     }
 }
 

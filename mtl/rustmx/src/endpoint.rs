@@ -162,8 +162,8 @@ impl Endpoint {
 
     /// Makes progress until the operation ends, and gives its buffer back. It polls, and yields the core when idle.
     ///
-    /// A receive fails only with the peer that it names or has matched, and RDMA finds that a peer is gone only by
-    /// sending to it. For a deadline, loop on [`test`](Self::test).
+    /// A receive fails only with the peer that it names or has matched.
+    /// For a deadline, loop on [`test`](Self::test).
     ///
     /// # Errors
     /// If an argument was wrong, the message was too long, the peer failed, or the operation was cancelled.

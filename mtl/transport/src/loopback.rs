@@ -2,13 +2,10 @@
 
 use crate::{Lane, PeerId, PeerName, Reads, SendError, Sink, Transport, Unreachable};
 
-/// Frames wait back to back in one buffer. It is never full, and a poll empties it.
+/// It is never full, and a poll empties it. Only notices pass through: a client copies payloads straight across.
 pub struct Loopback {
     name: PeerName,
-    id: PeerId,
-    bytes: Vec<u8>,
-    used: usize,
-    ends: Vec<usize>,
+    frames: Vec<(PeerId, Vec<u8>)>,
 }
 
 impl Loopback {
@@ -17,7 +14,6 @@ impl Loopback {
     const LANE: Lane = Lane {
         transport: Self::NAME,
         frame_limit: 16 << 10,
-        // Past this, looking for the receive and copying once beats copying twice through a frame.
         min_piece: 256,
         // Programs that send to themselves before they post the receive count on about this much.
         eager_limit: 8 << 10,
@@ -26,19 +22,12 @@ impl Loopback {
     };
 
     pub fn new(name: PeerName) -> Self {
-        Self { name, id: PeerId(0), bytes: Vec::new(), used: 0, ends: Vec::new() }
+        Self { name, frames: Vec::new() }
     }
 
-    #[inline(never)]
+    #[cold]
     fn deliver(&mut self, sink: &mut impl Sink) -> usize {
-        let frames = self.ends.len();
-        let mut start = 0;
-        for end in self.ends.drain(..) {
-            sink.frame(self.id, &self.bytes[start..end]);
-            start = end;
-        }
-        self.used = 0;
-        frames
+        self.frames.drain(..).map(|(us, frame)| sink.frame(us, &frame)).fold(0, |frames, _| frames + 1)
     }
 }
 
@@ -47,27 +36,20 @@ impl Transport for Loopback {
         Vec::new()
     }
 
-    fn connect(&mut self, peer: PeerId, name: PeerName, _address: &[u8]) -> Result<Lane, Unreachable> {
-        if name != self.name {
-            return Err(Unreachable("it is another process".into()));
-        }
-        self.id = peer;
-        Ok(Self::LANE)
+    fn connect(&mut self, _: PeerId, name: PeerName, _address: &[u8]) -> Result<Lane, Unreachable> {
+        if name == self.name { Ok(Self::LANE) } else { Err(Unreachable("it is another process".into())) }
     }
 
-    #[inline]
-    fn send_with(&mut self, _: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
-        let end = self.used + max_len;
-        if self.bytes.len() < end {
-            self.bytes.resize(end, 0);
-        }
-        self.used += fill(&mut self.bytes[self.used..end]);
-        self.ends.push(self.used);
+    #[cold]
+    fn send_with(&mut self, us: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
+        let mut frame = vec![0; len];
+        let written = fill(&mut frame);
+        frame.truncate(written);
+        self.frames.push((us, frame));
         Ok(())
     }
 
-    #[inline]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        if self.ends.is_empty() { 0 } else { self.deliver(sink) }
+        if self.frames.is_empty() { 0 } else { self.deliver(sink) }
     }
 }

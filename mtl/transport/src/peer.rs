@@ -1,10 +1,10 @@
 //! The two ways to name a peer, and a table of per-peer state.
 
 /// A process's name, the same everywhere and unique among all that may talk to each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerName(pub u64);
 
-/// A local number for a peer. The engine hands them out from zero, as peers are first used.
+/// A local number for a peer. The fabric hands them out from zero, as peers are first used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub u32);
 

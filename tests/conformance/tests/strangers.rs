@@ -80,3 +80,11 @@ fn a_peer_of_another_wire_version_fails_alone() {
     let sentence = engine.peers().failure(peer).unwrap();
     assert!(sentence.starts_with(&expected) && sentence.contains("install one release"), "{sentence}");
 }
+
+#[test]
+fn the_address_of_another_process_is_refused() {
+    let [mut ours, second, _third] = Node::open(3).try_into().ok().unwrap();
+    let refusal = ours.connect(PeerId(0), PeerName(2), &second.address()).unwrap_err();
+    assert_eq!(refusal.0, "the address is that of another process");
+    assert!(ours.connect(PeerId(0), PeerName(1), &second.address()).is_ok());
+}

@@ -56,6 +56,50 @@ static void an_answer_to_a_posted_receive(void)
     }
 }
 
+static int query(void *queries, MPI_Status *status)
+{
+    ++*(int *)queries;
+    MPI_Status_set_elements(status, MPI_INT, 7);
+    status->MPI_ERROR = MPI_SUCCESS;
+    return MPI_Status_set_cancelled(status, 0);
+}
+
+static int release(void *queries) { return queries ? MPI_SUCCESS : MPI_ERR_ARG; }
+static int withdraw(void *queries, int complete) { return complete ? release(queries) : MPI_ERR_PENDING; }
+
+/* A null request, an inactive one, a persistent receive, a plain one, and then one that is truncated or generalized. */
+static void a_wait_for_every_kind_of_request(void)
+{
+    enum { KINDS = 5 };
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    for (int truncated = 0; truncated < 2; truncated++) {
+        MPI_Request requests[KINDS] = {MPI_REQUEST_NULL};
+        MPI_Status statuses[KINDS];
+        int queries = 0, count;
+        memset(statuses, 0x55, sizeof statuses);
+        MPI_Recv_init(in, 1, MPI_INT, rank, TAG, comm, &requests[1]);
+        MPI_Recv_init(in, 9, MPI_INT, rank, 2, comm, &requests[2]);
+        MPI_Start(&requests[2]);
+        MPI_Irecv(in + 9, 9, MPI_INT, rank, 3, comm, &requests[3]);
+        if (truncated) MPI_Irecv(in + 18, 1, MPI_INT, rank, 4, comm, &requests[4]);
+        else MPI_Grequest_start(query, release, withdraw, &queries, &requests[4]), MPI_Grequest_complete(requests[4]);
+        for (int tag = 2; tag < 4 + truncated; tag++) MPI_Send(out, tag, MPI_INT, rank, tag, comm);
+
+        CHECK(MPI_Waitall(KINDS, requests, statuses) == (truncated ? MPI_ERR_IN_STATUS : MPI_SUCCESS));
+        for (int i = 0; i < 4; i++) {
+            MPI_Get_count(&statuses[i], MPI_INT, &count);
+            CHECK(statuses[i].MPI_TAG == (i < 2 ? MPI_ANY_TAG : i) && count == (i < 2 ? 0 : i));
+            CHECK(statuses[i].MPI_ERROR == MPI_SUCCESS && (requests[i] == MPI_REQUEST_NULL) == (i == 0 || i == 3));
+        }
+        CHECK(truncated ? statuses[4].MPI_ERROR == MPI_ERR_TRUNCATE : queries == 1);
+        MPI_Request_free(&requests[1]);
+        MPI_Request_free(&requests[2]);
+    }
+    MPI_Comm_free(&comm);
+}
+
 /* Into a strided buffer, so that the receiver cannot read the message itself. */
 static void a_buffered_send_goes_by_itself(void)
 {
@@ -169,6 +213,7 @@ int main(int count, char **names)
         CASE(a_buffer_is_free_once_its_message_is_received),
         CASE(a_message_to_self_ends_both_its_sides),
         CASE(one_probe_sees_an_old_message),
+        CASE(a_wait_for_every_kind_of_request),
         CASE(a_broadcast_of_many_segments),
     };
     return run_cases(count, names, cases, COUNT(cases), NULL);
