@@ -193,6 +193,12 @@ static inline RustmxData shim_data(const void *buffer, size_t count, ompi_dataty
     return (RustmxData){(uint8_t *)buffer, len, &layout->summary};
 }
 
+static inline bool shim_try_send(uint32_t peer, RustmxLabel label, const RustmxData *data)
+{
+    if (data->layout) return rustmx_try_send_packed(peer, label, data);
+    return rustmx_try_send(peer, label.context, label.source, label.tag, data->base, data->len);
+}
+
 static inline void shim_note_ending(ompi_status_public_t *out, RustmxEnding ending)
 {
     out->MPI_ERROR = ending == RUSTMX_ENDING_TRUNCATED ? MPI_ERR_TRUNCATE

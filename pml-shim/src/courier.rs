@@ -1,10 +1,11 @@
 //! The thread that sends what the engine owes while the program is outside MPI. Most jobs never start it.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
+
+use rustmx_transport::Helper;
 
 use crate::state;
 
@@ -15,8 +16,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(16);
 /// Turns without news before a nap: time for a running receiver to make room.
 const PATIENCE: u32 = 64;
 
-static THREAD: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
-static DISMISSED: AtomicBool = AtomicBool::new(false);
+static THREAD: Mutex<Option<Helper>> = Mutex::new(None);
 
 /// # Safety
 /// This thread has not borrowed the shim.
@@ -26,8 +26,8 @@ pub unsafe fn summon() {
     unsafe { state::share_with_courier() };
     let mut thread = THREAD.lock().unwrap_or_else(PoisonError::into_inner);
     match &*thread {
-        Some(thread) => thread.thread().unpark(),
-        None => match rustmx_transport::spawn_helper("rustmx-courier", serve) {
+        Some(thread) => thread.wake(),
+        None => match Helper::spawn("rustmx-courier", turns()) {
             Ok(started) => *thread = Some(started),
             Err(error) => tracing::warn!("cannot start a thread, so answers may wait for the next MPI call: {error}"),
         },
@@ -35,31 +35,24 @@ pub unsafe fn summon() {
 }
 
 pub fn dismiss() {
-    if let Some(thread) = THREAD.lock().unwrap_or_else(PoisonError::into_inner).take() {
-        DISMISSED.store(true, Relaxed);
-        thread.thread().unpark();
-        thread.join().expect("a panic aborts");
-        DISMISSED.store(false, Relaxed);
-    }
+    *THREAD.lock().unwrap_or_else(PoisonError::into_inner) = None;
 }
 
-fn serve() {
+fn turns() -> impl FnMut() {
     let (mut nap, mut turns_left) = (SHORTEST_NAP, 0);
-    while !DISMISSED.load(Relaxed) {
-        match state::deliver() {
-            None => {
-                thread::park();
-                (nap, turns_left) = (SHORTEST_NAP, 0);
-            }
-            Some(1..) => (nap, turns_left) = (SHORTEST_NAP, PATIENCE),
-            Some(0) if turns_left > 0 => {
-                turns_left -= 1;
-                thread::yield_now();
-            }
-            Some(0) => {
-                thread::sleep(nap);
-                nap = LONGEST_NAP.min(2 * nap);
-            }
+    move || match state::deliver() {
+        None => {
+            thread::park();
+            (nap, turns_left) = (SHORTEST_NAP, 0);
+        }
+        Some(1..) => (nap, turns_left) = (SHORTEST_NAP, PATIENCE),
+        Some(0) if turns_left > 0 => {
+            turns_left -= 1;
+            thread::yield_now();
+        }
+        Some(0) => {
+            thread::sleep(nap);
+            nap = LONGEST_NAP.min(2 * nap);
         }
     }
 }

@@ -28,7 +28,7 @@ pub struct Status {
     pub len: usize,
 }
 
-#[repr(u8)]
+#[repr(C)]
 #[derive(Clone, Copy)]
 pub enum Ending {
     Sent,
@@ -41,7 +41,7 @@ pub enum Ending {
 #[derive(Clone, Copy)]
 pub struct Finished(pub *mut Request, pub Ending, pub Status);
 
-#[repr(u8)]
+#[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[allow(dead_code, reason = "made in C")]
 pub enum EntryKind {
@@ -136,22 +136,15 @@ impl Group for Communicator {
 
 impl Directory for &'static Host {
     fn address(&mut self, name: PeerName) -> Result<Vec<u8>, Unreachable> {
-        let mut address = vec![0; 1024];
-        loop {
-            let room = address.len();
-            // SAFETY: it writes at most `room` bytes.
-            let len = unsafe { (self.address)(name.0, address.as_mut_ptr(), room) };
+        let mut address = Vec::new();
+        // SAFETY: it writes at most as many bytes as it has room for.
+        while let len = unsafe { (self.address)(name.0, address.as_mut_ptr(), address.len()) }
+            && len != address.len()
+        {
             address.resize(len, 0);
-            match len {
-                0 => {
-                    return Err(Unreachable(
-                        "it has published no rustmx address; does it run with --mca mtl rustmx?".into(),
-                    ));
-                }
-                len if len <= room => return Ok(address),
-                _ => {}
-            }
         }
+        let missing = || Unreachable("it has published no rustmx address; does it run with --mca mtl rustmx?".into());
+        Some(address).filter(|address| !address.is_empty()).ok_or_else(missing)
     }
 
     fn describe(&mut self, name: PeerName) -> String {

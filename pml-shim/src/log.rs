@@ -7,13 +7,11 @@ use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tracing::{Level, Metadata};
-use tracing_subscriber::filter::dynamic_filter_fn;
-use tracing_subscriber::fmt::MakeWriter;
-use tracing_subscriber::prelude::*;
+use rustmx_settings::log::{VERBOSE, listen};
+use tracing::Level;
 
 struct Log {
     who: String,
@@ -24,7 +22,6 @@ struct Log {
 }
 
 static LOG: Mutex<Log> = Mutex::new(Log { who: String::new(), folder: None, held: None });
-static VERBOSE: AtomicBool = AtomicBool::new(false);
 
 fn log() -> MutexGuard<'static, Log> {
     LOG.lock().unwrap_or_else(PoisonError::into_inner)
@@ -34,17 +31,14 @@ fn log() -> MutexGuard<'static, Log> {
 pub fn start(who: String, verbose: bool, folder: Option<PathBuf>) {
     *log() = Log { who, folder, held: Some(Vec::new()) };
     VERBOSE.store(verbose, Relaxed);
-    let wanted = |level| level <= if VERBOSE.load(Relaxed) { Level::INFO } else { Level::WARN };
-    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false).with_writer(Lines);
-    let filter = dynamic_filter_fn(move |event, _| wanted(*event.level()));
-    if tracing::subscriber::set_global_default(tracing_subscriber::registry().with(filter).with(lines)).is_ok() {
+    if listen(|level, text| if level == Level::WARN && !VERBOSE.load(Relaxed) { warn(text) } else { say(text) }) {
         std::panic::set_hook(Box::new(|panic| say(&format!("internal error, please report it: {panic}"))));
     }
 }
 
 /// Each ends in a newline.
 pub fn held() -> String {
-    log().held.iter().flatten().map(String::as_str).collect()
+    log().held.iter().flatten().flat_map(|text| [text, "\n"]).collect()
 }
 
 /// Prints the held warnings, but for those that another rank has `said`.
@@ -76,32 +70,4 @@ pub fn say(text: &str) {
     let who = log().who.clone();
     // Nothing is left to tell if standard error is closed.
     let _ = io::stderr().write_all(format!("rustmx: {who}: {}\n", text.trim_end()).as_bytes());
-}
-
-struct Lines;
-
-impl MakeWriter<'_> for Lines {
-    type Writer = Line;
-
-    fn make_writer(&self) -> Line {
-        Line(say)
-    }
-
-    fn make_writer_for(&self, event: &Metadata) -> Line {
-        Line(if *event.level() == Level::WARN && !VERBOSE.load(Relaxed) { warn } else { say })
-    }
-}
-
-/// The formatter writes each event whole.
-struct Line(fn(&str));
-
-impl Write for Line {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0(&String::from_utf8_lossy(bytes));
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

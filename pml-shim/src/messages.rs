@@ -44,7 +44,7 @@ pub struct Data {
     pub layout: *mut Layout,
 }
 
-#[repr(u8)]
+#[repr(C)]
 pub enum Probed {
     Nothing,
     Found,

@@ -35,8 +35,8 @@ struct Setting<'a> {
 }
 
 pub fn run(options: &Options, choices: &Choices) -> Result<()> {
-    crate::log::start(|_, text| output::say(text));
-    crate::log::follow(&choices.parse()?);
+    rustmx_settings::log::listen(|_, text| output::say(text));
+    choices.set_verbosity()?;
     let (build, mut node) = (Build::this(), Node::survey(choices)?);
     node.open_each(choices);
     node.warnings.extend(build.warnings());

@@ -3,7 +3,6 @@
 
 mod check;
 mod info;
-mod log;
 mod open_mpi;
 mod output;
 mod pair;

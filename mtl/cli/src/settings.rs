@@ -1,6 +1,7 @@
 //! The settings that the user has given, as text that can travel to a worker.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use rustmx::{Error, Settings};
@@ -51,6 +52,10 @@ impl Choices {
         let mut settings = rustmx_settings::Settings::default();
         self.0.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         Ok(settings)
+    }
+
+    pub fn set_verbosity(&self) -> Result<()> {
+        self.parse().map(|settings| rustmx_settings::log::VERBOSE.store(settings.verbose, Relaxed))
     }
 
     /// For an endpoint.

@@ -28,7 +28,7 @@ struct End {
 }
 
 pub fn run() -> Result<()> {
-    crate::log::start(|level, text| {
+    rustmx_settings::log::listen(|level, text| {
         reply(&if level == Level::WARN { Reply::Warning(text.into()) } else { Reply::Remark(text.into()) });
     });
     reply(&Reply::Hello(crate::VERSION.into()));
@@ -68,7 +68,7 @@ fn obey(order: &str, end: &mut Option<End>) -> Result<Reply> {
         Order::Survey(choices) => Reply::Node(Node::survey(&choices)?.into()),
         Order::Open { choices, rank } => {
             let settings = choices.settings()?;
-            crate::log::follow(&choices.parse()?);
+            choices.set_verbosity()?;
             let end = end.insert(End { endpoint: Endpoint::open(&settings, rank, 2)?, rank, peer: rank });
             Reply::Address(end.endpoint.address().into())
         }

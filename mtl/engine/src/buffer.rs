@@ -13,7 +13,10 @@ use crate::operation::Status;
 /// buffer itself moves: peers and cards reach it between calls.
 #[allow(unsafe_code)]
 pub unsafe trait Buffer {
-    fn size(&self) -> usize;
+    /// Only a buffer that may not be contiguous needs this method and the two that copy.
+    fn size(&self) -> usize {
+        self.as_slice().map_or(0, <[u8]>::len)
+    }
 
     /// All of it, if it is contiguous.
     fn as_slice(&self) -> Option<&[u8]>;
@@ -23,9 +26,14 @@ pub unsafe trait Buffer {
 
     /// Fills `out` from `position` and returns the length written, which falls short only rather than
     /// split an element of at most 64 bytes.
-    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize;
+    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
+        copy_with(stores, &self.as_slice().expect("contiguous")[position..][..out.len()], out);
+        out.len()
+    }
 
-    fn unpack(&mut self, position: usize, bytes: &[u8]);
+    fn unpack(&mut self, position: usize, bytes: &[u8]) {
+        self.as_mut_slice().expect("contiguous")[position..][..bytes.len()].copy_from_slice(bytes);
+    }
 
     /// Whether `pack` may run in `Engine::progress_unattended`.
     fn packs_unattended(&self) -> bool {
@@ -36,31 +44,6 @@ pub unsafe trait Buffer {
     /// dropped, and there is no completion.
     fn received(&mut self, _status: Status) -> bool {
         false
-    }
-}
-
-// SAFETY: a vector's heap block does not move with it, and the engine never resizes one.
-#[allow(unsafe_code)]
-unsafe impl Buffer for Vec<u8> {
-    fn size(&self) -> usize {
-        self.len()
-    }
-
-    fn as_slice(&self) -> Option<&[u8]> {
-        Some(self)
-    }
-
-    fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
-        Some(self)
-    }
-
-    fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
-        copy_with(stores, &self[position..][..out.len()], out);
-        out.len()
-    }
-
-    fn unpack(&mut self, position: usize, bytes: &[u8]) {
-        self[position..][..bytes.len()].copy_from_slice(bytes);
     }
 }
 

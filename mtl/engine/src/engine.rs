@@ -20,7 +20,8 @@ pub struct Engine<T: Transport, B: Buffer> {
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
     pub fn new(transport: T, directory: Box<dyn Directory>, options: Options) -> Self {
-        Self { fabric: Fabric::new(transport, directory, options.hang_report.is_some()), state: State::new(options) }
+        let fabric = Fabric::new(transport, directory, options.hang_report.is_some());
+        Self { fabric, state: State { options, ..State::default() } }
     }
 
     /// What other processes' directories must give for this one.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use derive_where::derive_where;
 use hashbrown::{HashMap, HashSet};
 use rustmx_transport::{Exposure, PeerId};
 
@@ -34,6 +35,7 @@ impl Default for Options {
     }
 }
 
+#[derive_where(Default)]
 pub struct State<B> {
     pub options: Options,
     pub flows: Flows,
@@ -98,33 +100,6 @@ pub struct Pulled {
 }
 
 impl<B> State<B> {
-    pub fn new(options: Options) -> Self {
-        Self {
-            options,
-            flows: Flows::default(),
-            matcher: Matcher::default(),
-            sends: Slab::default(),
-            receives: Slab::default(),
-            messages: Slab::default(),
-            spare_room: Vec::new(),
-            completions: VecDeque::new(),
-            deferred: VecDeque::new(),
-            counters: Counters::default(),
-            bytes_wanted: 0,
-            detached_sends: 0,
-            budget: Budget::default(),
-            pulled: HashMap::new(),
-            next_stall_check: None,
-            orphans: HashSet::new(),
-            cancellable: None,
-            groups: Groups::default(),
-            broken: HashMap::new(),
-            deserted: HashMap::new(),
-            probed: None,
-            warned_of_hold: false,
-        }
-    }
-
     pub fn complete(&mut self, buffer: B, outcome: Outcome) {
         self.completions.push_back(Completion { buffer, outcome });
     }

@@ -1,8 +1,6 @@
 //! The fabric itself, and the ways to send through it.
 
-use std::collections::VecDeque;
-
-use rustmx_transport::{Lane, PeerId, ReadFailed, ReadToken, Transport};
+use rustmx_transport::{Lane, PeerId, Sink, Transport};
 
 use crate::peers::{Directory, Health, Peers};
 use crate::watch::Watch;
@@ -26,16 +24,11 @@ pub struct Fabric<T> {
 /// What a transport has found that only the program's own thread may act on.
 #[derive(Default)]
 pub struct SetAside {
-    pub events: VecDeque<Event>,
+    pub events: Vec<Event>,
     pub bytes: usize,
 }
 
-pub enum Event {
-    Frame(PeerId, Box<[u8]>),
-    Read(ReadToken, Result<(), ReadFailed>),
-    Failed(PeerId, String),
-    Silent(PeerId, String),
-}
+pub type Event = Box<dyn FnOnce(&mut dyn Sink) + Send>;
 
 impl<T: Transport> Fabric<T> {
     /// With `punctual`, idle time is measured closely even where each poll yields a busy core.

@@ -7,10 +7,12 @@ use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, S
 
 use crate::arrival::Arrivals;
 use crate::client::Client;
-use crate::fabric::{Event, Fabric, SetAside};
+use crate::fabric::{Fabric, SetAside};
 
 /// No client's flow control sees frames that are set aside, so past this much the transport is left to stop the senders.
 const MOST_BYTES: usize = 64 << 20;
+/// What keeping a frame costs beside its bytes.
+const OVERHEAD: usize = 96;
 
 impl<T: Transport> Fabric<T> {
     /// Returns zero only if nothing happened. `catch_up` must come before any other progress or operation.
@@ -24,15 +26,7 @@ impl<T: Transport> Fabric<T> {
     /// Acts on what `progress_unattended` has set aside.
     pub fn catch_up(&mut self, client: &mut impl Client) {
         let Some(aside) = self.set_aside.take() else { return };
-        let mut sink = Arrivals { peers: &mut self.peers, client };
-        for event in aside.events {
-            match event {
-                Event::Frame(from, frame) => drop(sink.frame(from, &frame)),
-                Event::Read(token, result) => sink.read_finished(token, result),
-                Event::Failed(peer, cause) => sink.peer_failed(peer, cause),
-                Event::Silent(peer, cause) => sink.peer_silent(peer, cause),
-            }
-        }
+        aside.events.into_iter().for_each(|event| event(&mut Arrivals { peers: &mut self.peers, client }));
         self.settle(client);
     }
 }
@@ -49,22 +43,23 @@ impl<C: Client> Sink for Unattended<'_, C> {
 
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         if !self.arrivals.client.frame_unattended(self.arrivals.peers, from, frame) {
-            self.aside.bytes += size_of::<Event>() + frame.len();
-            self.aside.events.push_back(Event::Frame(from, frame.into()));
+            self.aside.bytes += OVERHEAD + frame.len();
+            let frame = frame.to_vec();
+            self.aside.events.push(Box::new(move |sink| _ = sink.frame(from, &frame)));
         }
         Polling::Continue
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
-        self.aside.events.push_back(Event::Read(token, result));
+        self.aside.events.push(Box::new(move |sink| sink.read_finished(token, result)));
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {
-        self.aside.events.push_back(Event::Failed(peer, cause));
+        self.aside.events.push(Box::new(move |sink| sink.peer_failed(peer, cause)));
     }
 
     fn peer_silent(&mut self, peer: PeerId, cause: String) {
-        self.aside.events.push_back(Event::Silent(peer, cause));
+        self.aside.events.push(Box::new(move |sink| sink.peer_silent(peer, cause)));
     }
 
     fn lane_settled(&mut self, peer: PeerId, lane: Lane) {

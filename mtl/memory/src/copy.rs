@@ -24,7 +24,7 @@ pub fn copy_ahead_of(to_come: usize, from: &[u8], to: &mut [u8]) {
 pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
     match stores {
         Stores::Cached => to.copy_from_slice(from),
-        Stores::Streaming => non_temporal::for_a_far_core(from, to),
+        Stores::Streaming => non_temporal::past_the_caches(from, to),
     }
 }
 

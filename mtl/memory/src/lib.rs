@@ -11,8 +11,6 @@ mod fork;
 mod heap;
 mod hooks;
 mod non_temporal;
-#[allow(unsafe_code)]
-mod pages;
 mod process;
 mod released;
 mod table;
@@ -21,9 +19,9 @@ pub use cache::{Cache, Lease, Purpose};
 pub use copy::{SHORTEST_STREAMED, Stores, copy_ahead_of, copy_short, copy_with};
 pub use heap::release_free_pages;
 pub use hooks::{Hooks, hooks_are_trusted, watch_memory_hooks};
-pub use pages::page_size;
 pub use process::{transfers_hold_memory, with_room};
 pub use released::memory_released;
+pub use rustix::param::page_size;
 
 use std::io;
 use std::ops::Range;

@@ -1,9 +1,9 @@
 //! The registrations of all devices, under one lock. They share the limit on locked memory, and a fork strikes them all.
 
-use crate::pages::Blank;
 use crate::released::Reader;
 use crate::table::Table;
 use crate::{Device, Registration};
+use memmap2::{Mmap, MmapMut};
 use slab::Slab;
 use std::io;
 use std::ops::Range;
@@ -13,7 +13,7 @@ pub struct OpenDevice {
     pub table: Table<Box<dyn Registration>>,
     /// Locked memory that transfers cannot take, held for queues that are yet to be made. Pinning it is the only sure
     /// way to have it: other libraries draw on the same limit, and privileged processes have none.
-    reserve: Option<(Box<dyn Registration>, Blank)>,
+    reserve: Option<(Box<dyn Registration>, Mmap)>,
     pub device: Box<dyn Device>,
     caches: usize,
 }
@@ -58,7 +58,7 @@ impl Process {
         let known = self.devices.iter().find(|(_, open)| open.device.identity() == device.identity());
         let index = known.map(|(index, _)| index);
         let index = index.unwrap_or_else(|| {
-            self.devices.insert(OpenDevice { table: Table::new(), reserve: None, device, caches: 0 })
+            self.devices.insert(OpenDevice { table: Table::default(), reserve: None, device, caches: 0 })
         });
         self.devices[index].caches += 1;
         index
@@ -92,14 +92,15 @@ impl Process {
 
     /// Makes the device's reserve about `bytes` long. It shrinks by halves, since each change costs a registration.
     pub fn reserve(&mut self, device: usize, bytes: usize) -> io::Result<()> {
-        let held = self.devices[device].reserve.as_ref().map_or(0, |(_, blank)| blank.pages().len());
+        let held = self.devices[device].reserve.as_ref().map_or(0, |(_, blank)| blank.len());
         if (bytes..=2 * bytes.next_multiple_of(crate::page_size())).contains(&held) {
             return Ok(());
         }
         self.devices[device].reserve = None;
         if bytes > 0 {
-            let blank = Blank::new(bytes)?;
-            self.devices[device].reserve = Some((self.register(device, &blank.pages(), false)?, blank));
+            let blank = MmapMut::map_anon(bytes.next_multiple_of(crate::page_size()))?.make_read_only()?;
+            let start = blank.as_ptr().expose_provenance();
+            self.devices[device].reserve = Some((self.register(device, &(start..start + blank.len()), false)?, blank));
         }
         Ok(())
     }

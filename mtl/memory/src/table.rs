@@ -16,6 +16,7 @@ struct Entry<R> {
     users: usize,
 }
 
+#[derive_where::derive_where(Default)]
 pub struct Table<R> {
     entries: Slab<Entry<R>>,
     /// The entries that may be reused, by their first address. None lies inside another, so their ends rise too, and
@@ -27,10 +28,6 @@ pub struct Table<R> {
 }
 
 impl<R> Table<R> {
-    pub fn new() -> Self {
-        Self { entries: Slab::new(), reusable: BTreeMap::new(), idle: LinkedHashSet::new(), idle_bytes: 0 }
-    }
-
     pub fn registration(&self, index: usize) -> &R {
         &self.entries[index].registration
     }
@@ -129,7 +126,7 @@ mod tests {
     fn a_lease_is_never_stale_and_a_good_registration_is_never_missed() {
         for seed in 0..100 {
             let mut dice = fastrand::Rng::with_seed(seed);
-            let (mut table, mut known, mut leases) = (Table::new(), Vec::<Known>::new(), Vec::new());
+            let (mut table, mut known, mut leases) = (Table::default(), Vec::<Known>::new(), Vec::new());
             for _ in 0..500 {
                 let start = dice.usize(..60);
                 let pages = start..start + dice.usize(1..12);
@@ -171,7 +168,7 @@ mod tests {
     #[test]
     fn idle_entries_are_bounded_in_number_and_in_bytes() {
         for (len, kept) in [(1, MOST_IDLE_ENTRIES), (MOST_IDLE_BYTES / 4, 4)] {
-            let (mut table, pin) = (Table::new(), Rc::new(()));
+            let (mut table, pin) = (Table::default(), Rc::new(()));
             let span = |number: usize| number * len..(number + 1) * len;
             let leases: Vec<_> = (0..1000).map(|number| table.insert(span(number), pin.clone(), true)).collect();
             leases.into_iter().for_each(|index| table.release(index));
@@ -187,7 +184,7 @@ mod tests {
         let shapes: [fn(usize) -> Range<usize>; 3] =
             [|n| 2 * n..2 * n + 1, |n| n..n + COUNT, |n| COUNT - n..COUNT + n + 1];
         for shape in shapes {
-            let mut table = Table::new();
+            let mut table = Table::default();
             for number in 0..COUNT {
                 assert_eq!(table.reuse(&shape(number)), None);
                 assert_eq!(table.insert(shape(number), (), true), number);

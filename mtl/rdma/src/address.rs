@@ -2,7 +2,6 @@
 
 use crate::{Error, Service};
 use rustmx_transport::PeerName;
-use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -13,17 +12,13 @@ pub const WIRE_VERSION: u8 = 2;
 /// The top bit of a partition key. Two members that both lack it cannot talk.
 pub const FULL_MEMBER: u16 = 0x8000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq)]
 pub enum Network {
     InfiniBand,
+    #[display("RoCE v1")]
     RoceV1,
+    #[display("RoCE v2")]
     RoceV2,
-}
-
-impl fmt::Display for Network {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(["InfiniBand", "RoCE v1", "RoCE v2"][*self as usize])
-    }
 }
 
 #[repr(transparent)]

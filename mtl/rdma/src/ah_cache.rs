@@ -14,16 +14,13 @@ pub struct Destination {
     lid: u16,
 }
 
+#[derive_where::derive_where(Default)]
 pub struct AhCache<D: Driver> {
     all: Vec<D::Ah>,
     lookup: Lookup,
 }
 
 impl<D: Driver> AhCache<D> {
-    pub fn new() -> Self {
-        Self { all: Vec::new(), lookup: Lookup::default() }
-    }
-
     pub fn locate(&mut self, adapter: &Adapter, to: &Address) -> Result<Destination, Error> {
         let (ah, lid) = D::ah(adapter.handle_for(to)?, to)?;
         let known = self.lookup.find(ah.as_ref(), |index| self.all[index as usize].as_ref());

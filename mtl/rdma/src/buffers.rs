@@ -29,7 +29,7 @@ impl Drop for Pages {
 
 pub struct Buffers {
     // Dropped before the pages.
-    region: MemoryRegion,
+    pub region: MemoryRegion,
     pages: Pages,
     count: usize,
     slot_len: usize,
@@ -37,6 +37,10 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(context: &Arc<Context>, count: usize, slot_len: usize) -> Result<Self, Error> {
+        Self::with_access(context, count, slot_len, IBV_ACCESS_LOCAL_WRITE)
+    }
+
+    pub fn with_access(context: &Arc<Context>, count: usize, slot_len: usize, access: u32) -> Result<Self, Error> {
         let layout = Layout::from_size_align((count * slot_len).max(1), page_size()).expect("a few MiB").pad_to_align();
         // SAFETY: the size is not zero.
         let start = unsafe { alloc_zeroed(layout) };
@@ -44,8 +48,7 @@ impl Buffers {
             handle_alloc_error(layout);
         }
         let pages = Pages { start, layout, context: context.clone() };
-        let register =
-            || MemoryRegion::register(context, start.expose_provenance(), layout.size(), IBV_ACCESS_LOCAL_WRITE);
+        let register = || MemoryRegion::register(context, start.expose_provenance(), layout.size(), access);
         let region = with_room(register).during(&format!("register {} KiB of buffers", layout.size() >> 10))?;
         Ok(Self { region, pages, count, slot_len })
     }

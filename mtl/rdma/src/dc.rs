@@ -10,7 +10,6 @@ pub use pool::Dc;
 
 use crate::adapter::Adapter;
 use crate::address::Address;
-use crate::ah_cache::AhCache;
 use crate::driver::SendQueue;
 use crate::driver::mlx5::Mlx5;
 use crate::reliable::packet::{Header, PacketKind};
@@ -35,10 +34,8 @@ impl Dc {
             .during("create a DC target")?;
         adapter.start_dct(&dct).during("start a DC target")?;
         adapter.address.qpn = dct.number().into();
-        let (dct, qpns, depth, ah_cache) = (Some(dct), [0; DCIS], spec.sends / 2, AhCache::new());
-        let (extras, waiting) = Default::default();
-        let dc = Self { dct, qpns, depth, extras, ah_cache, waiting, next: 0, rounds: 0, waits: 0 };
-        let mut iface = Iface::new(dc, adapter, &queues)?;
+        let mut iface =
+            Iface::new(Self { dct: Some(dct), depth: spec.sends / 2, ..Self::default() }, adapter, &queues)?;
         for qp in 0..DCIS {
             iface.service.qpns[qp] = iface.add_dci(spec.completions)?;
         }

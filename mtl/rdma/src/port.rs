@@ -3,35 +3,24 @@
 use crate::address::{Gid, Network};
 use crate::settings::GidEntry;
 use crate::{During, Error, Kind, Service, Settings, lock};
+use derive_more::Display;
 use rustmx_verbs_sys::abi::*;
 use rustmx_verbs_sys::{CompletionQueue, Context, Device, Library, QueuePair, QueuePairSpec};
-use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display(rename_all = "lowercase")]
 pub enum PortState {
     Down,
-    /// The link is up, but no subnet manager has activated it.
+    #[display("waiting for a subnet manager")]
     Waiting,
     Active,
 }
 
-impl fmt::Display for PortState {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(["down", "waiting for a subnet manager", "active"][*self as usize])
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
 pub enum LinkLayer {
     InfiniBand,
     Ethernet,
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Debug::fmt(self, formatter)
-    }
 }
 
 /// What the device reports that it can hold.
@@ -49,7 +38,8 @@ pub struct Limits {
 }
 
 /// One port of one device, as it was when [`ports`] looked. It holds no kernel resource.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{name}")]
 pub struct Port {
     pub(crate) device: Device,
     pub(crate) number: u8,
@@ -182,10 +172,6 @@ impl Port {
         128 << self.attributes.active_mtu.clamp(1, 5)
     }
 
-    pub fn numa_node(&self) -> Option<u32> {
-        self.read_sysfs("device/numa_node")?.parse().ok()
-    }
-
     /// The CPUs nearest the device, in rising order.
     pub fn local_cpus(&self) -> Option<Vec<usize>> {
         cpus_in_mask(&self.read_sysfs("device/local_cpus")?)
@@ -263,12 +249,6 @@ impl Port {
     /// A missing file means that the answer is unknown.
     pub(crate) fn read_sysfs(&self, file: &str) -> Option<String> {
         Some(std::fs::read_to_string(self.device.folder().join(file)).ok()?.trim().to_owned())
-    }
-}
-
-impl fmt::Debug for Port {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{} ({}, {})", self.name, self.link_layer(), self.state())
     }
 }
 

@@ -1,16 +1,14 @@
 //! RC: a QP for each peer, made on first use.
 
 mod connector;
-mod keepalive_target;
 
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Sge, Signal};
 use crate::reliable::{Av, Iface, NO_QP, NOBODY, QpPolicy, Reliable, ReliableService, SharedQueues};
-use crate::ticker::Ticker;
 use crate::{Error, lock};
 use connector::{Connector, Event};
-use rustmx_transport::{PeerId, Sink};
+use rustmx_transport::{Helper, PeerId, Sink};
 use rustmx_verbs_sys::CompletionQueue;
 use std::mem::take;
 use std::sync::{Arc, Mutex};
@@ -20,7 +18,7 @@ const CQES: u32 = 8192;
 
 /// The RC service. Its [`Connector`] makes a QP for each peer, also while the rank computes, and a poll adopts them.
 pub struct Rc<D: Driver> {
-    ticker: Ticker,
+    ticker: Option<Helper>,
     connector: Arc<Mutex<Connector<D>>>,
     /// Links that wait for their connection.
     calls: usize,
@@ -41,8 +39,8 @@ impl<D: Driver> Rc<D> {
         let (queues, cq) = SharedQueues::open::<D>(&adapter, CQES, CompletionQueue::new)?;
         let connector = Arc::new(Mutex::new(Connector::open(&mut adapter, queues.clone())?));
         let shared = connector.clone();
-        let ticker = Ticker::start(move || lock(&shared).tick())?;
-        Ok(Reliable::new(Iface::new(Self { ticker, connector, calls: 0 }, adapter, &queues)?, cq))
+        let ticker = crate::ticker::start(move || lock(&shared).tick())?;
+        Ok(Reliable::new(Iface::new(Self { ticker: Some(ticker), connector, calls: 0 }, adapter, &queues)?, cq))
     }
 }
 
@@ -125,7 +123,7 @@ impl<D: Driver> QpPolicy for Rc<D> {
     }
 
     fn close(iface: &mut Iface<Self>) {
-        iface.service.ticker.stop();
+        iface.service.ticker = None;
         let left = take(&mut lock(&iface.service.connector).events);
         for (_, event) in left {
             if let Event::Rtr(sq, _) = event {

@@ -8,10 +8,9 @@ use crate::address::Address;
 use crate::control::{ControlQp, SLOTS};
 use crate::driver::verbs::Verbs;
 use crate::driver::{Driver, SendQueue, Signal};
-use crate::ticker::Ticker;
 use crate::{Error, Kind, Listing, Port, Settings, Verdict, datagram, lock};
 use hashbrown::HashMap;
-use rustmx_transport::PeerName;
+use rustmx_transport::{Helper, PeerName};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -23,7 +22,7 @@ const CONFIRMATION: u8 = 2;
 /// A UD QP on each port and a thread that answers on them all. An echo is a request, a reply and a confirmation.
 pub struct Scout {
     // Dropped first, which stops the thread.
-    _ticker: Ticker,
+    _ticker: Helper,
     state: Arc<Mutex<State>>,
 }
 
@@ -58,7 +57,7 @@ impl Scout {
         let ports = ports.iter().map(open).collect::<Result<_, _>>()?;
         let state = Arc::new(Mutex::new(State { ports, known: HashMap::new(), replies: Vec::new() }));
         let shared = state.clone();
-        Ok(Self { _ticker: Ticker::start(move || lock(&shared).answer())?, state })
+        Ok(Self { _ticker: crate::ticker::start(move || lock(&shared).answer())?, state })
     }
 
     /// Tells peers where to ask about a transport on `port`.

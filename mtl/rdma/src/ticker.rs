@@ -1,54 +1,25 @@
 //! The thread that keeps a UD QP answering while its rank computes.
 
 use crate::{Error, TICK};
-use rustmx_transport::spawn_helper;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::JoinHandle;
+use rustmx_transport::Helper;
 use std::time::{Duration, Instant};
 
 /// Ticks that are late by up to this much are made up, which covers a wait for a busy core. A longer gap
 /// means that we were stopped, and a burst of ticks would use up the timeout before any peer could answer.
 const MOST_MADE_UP: Duration = Duration::from_millis(100);
 
-/// Runs a function every [`TICK`] on a helper thread, until it is stopped or dropped.
-pub struct Ticker {
-    running: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    starter: u32,
-}
-
-impl Ticker {
-    pub fn start(mut tick: impl FnMut() + Send + 'static) -> Result<Self, Error> {
-        let (stop, stopped) = mpsc::channel();
-        let run = move || {
-            let mut due = Instant::now() + TICK;
-            while stopped.recv_timeout(due.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout)
-            {
-                tick();
-                due = next_due(due, Instant::now());
-            }
-        };
-        let thread = spawn_helper("rustmx-ud", run)
-            .map_err(|error| Error(format!("cannot start a thread: {error}; check `ulimit -u`")))?;
-        Ok(Self { running: Some((stop, thread)), starter: std::process::id() })
-    }
-
-    pub fn stop(&mut self) {
-        let running = self.running.take();
-        if self.starter != std::process::id() {
-            // A forked child has no such thread.
-            std::mem::forget(running);
-        } else if let Some((stop, thread)) = running {
-            drop(stop);
-            // Its panic has been reported already.
-            let _ = thread.join();
+/// Runs `tick` every [`TICK`].
+pub fn start(mut tick: impl FnMut() + Send + 'static) -> Result<Helper, Error> {
+    let mut due = Instant::now() + TICK;
+    let turn = move || match due.checked_duration_since(Instant::now()) {
+        Some(left) => std::thread::park_timeout(left),
+        None => {
+            tick();
+            due = next_due(due, Instant::now());
         }
-    }
-}
-
-impl Drop for Ticker {
-    fn drop(&mut self) {
-        self.stop();
-    }
+    };
+    Helper::spawn("rustmx-ud", turn)
+        .map_err(|error| Error(format!("cannot start a thread: {error}; check `ulimit -u`")))
 }
 
 /// Counts from when the last tick was `due`, so that neither its work nor a late wake stretches the period.

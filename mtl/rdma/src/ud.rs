@@ -19,12 +19,11 @@ mod wire;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Cq, Cqe, DoorbellUser, Driver, Fill, SendQueue, Watch};
-use crate::ticker::Ticker;
 use crate::{Error, Glance, datagram, lock};
 use protocol::Protocol;
 use qp::UdQp;
 use receiving::Consumer;
-use rustmx_transport::{Lane, PeerId, PeerName, Polling, Reads, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{Helper, Lane, PeerId, PeerName, Polling, Reads, SendError, Sink, Transport, Unreachable};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -43,7 +42,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 /// A UD transport. It joins the [`Protocol`] to one QP and its CQ, which the rank and the thread reach under one lock.
 /// An idle poll takes no lock: it reads `watch` and one flag.
 pub struct Ud<D: Driver> {
-    ticker: Ticker,
+    ticker: Option<Helper>,
     watch: <D::RqCq as Cq>::Watch,
     shared: Arc<Shared<D>>,
     adapter: Adapter,
@@ -101,7 +100,7 @@ impl<D: Driver> Ud<D> {
         let protocol = Protocol::new(UdQp::new(adapter.clone(), sq)?, adapter.address, adapter.timeout);
         let shared = Arc::new(Shared { attention: AtomicBool::new(false), iface: Mutex::new(Iface { cq, protocol }) });
         let (for_thread, mut ticks) = (shared.clone(), 0_u8);
-        let ticker = Ticker::start(move || {
+        let ticker = crate::ticker::start(move || {
             let mut iface = lock(&for_thread.iface);
             ticks = ticks.wrapping_add(1);
             if ticks.is_multiple_of(EVENT_PERIOD) {
@@ -113,7 +112,7 @@ impl<D: Driver> Ud<D> {
                 for_thread.attention.store(true, Relaxed);
             }
         })?;
-        Ok(Box::new(Self { ticker, watch, shared, adapter }))
+        Ok(Box::new(Self { ticker: Some(ticker), watch, shared, adapter }))
     }
 
     pub fn adapter(&self) -> &Adapter {
@@ -213,7 +212,7 @@ impl<D: Driver> Transport for Ud<D> {
 
 impl<D: Driver> Drop for Ud<D> {
     fn drop(&mut self) {
-        self.ticker.stop();
+        self.ticker = None;
         if self.adapter.context.is_inherited() {
             return;
         }

@@ -1,7 +1,5 @@
 //! An operation under way, and the two ways in which it ends.
 
-use std::fmt;
-
 use crate::{Error, Status};
 
 /// Stands for a send or a receive until [`Endpoint::wait`](crate::Endpoint::wait) takes it.
@@ -15,11 +13,13 @@ pub struct Request {
 }
 
 /// An operation that succeeded.
+#[derive(derive_more::Debug)]
 #[non_exhaustive]
 pub struct Completion {
     /// The message that was sent or received.
     pub status: Status,
     /// The operation's buffer, as long as ever. The message is its first `status.len` bytes.
+    #[debug(skip)]
     pub buffer: Vec<u8>,
 }
 
@@ -31,7 +31,7 @@ impl Completion {
 }
 
 /// An operation that did not succeed.
-#[derive(thiserror::Error)]
+#[derive(derive_more::Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Failure {
@@ -39,24 +39,12 @@ pub struct Failure {
     pub error: Error,
     /// The operation's buffer, as long as ever. After [`Error::Truncated`] it holds the start of the message, and after
     /// [`Error::PeerFailed`] a receive's may hold any part of it. Otherwise it is unchanged.
+    #[debug(skip)]
     pub buffer: Vec<u8>,
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         failure.error
-    }
-}
-
-// Both leave out the buffer, which may hold gigabytes.
-impl fmt::Debug for Completion {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_struct("Completion").field("status", &self.status).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_struct("Failure").field("error", &self.error).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,8 @@
 //! Internal to rustmx, with no stable interface: every setting, defined once. Open MPI's parameters, the public crate,
 //! `rustmx info` and the manual all come from [`SETTINGS`].
 
+pub mod log;
+
 use std::time::Duration;
 
 use rustmx_fabric::transport_names;

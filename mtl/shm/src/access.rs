@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use crate::lifeline::Lifeline;
 use crate::link::Link;
 use crate::mailbox::{Identity, Memory, Own, Remote, SEGMENT_LEN};
-use crate::memfd::{self, Mapping};
+use crate::memfd;
 use crate::receiver::Receiver;
 use crate::single_copy::{Beacon, Process};
 use crate::socket::{Number, Request, Server};
@@ -74,8 +74,7 @@ pub enum Approach {
 impl Access {
     /// Either way in is enough.
     pub fn open(name: PeerName, node: &str) -> Result<(Self, Receiver), OpenError> {
-        let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
-        let (cookie, key) = (random()?, random()?);
+        let (cookie, key) = (getrandom::u64().map_err(io::Error::from)?, getrandom::u64().map_err(io::Error::from)?);
         let beacon = Beacon::new(cookie)?;
         let mut address = Address {
             cookie: cookie.into(),
@@ -96,9 +95,9 @@ impl Access {
             Ok(lifeline)
         });
         let server = memfd::create(SEGMENT_LEN).and_then(|file| {
-            let mailbox = Own::new(Memory::Memfd(Mapping::shared(&file, SEGMENT_LEN)?), cookie);
+            let mailbox = Own::new(Memory::Memfd(memfd::map(&file, SEGMENT_LEN)?), cookie);
             let server = Server::start(file, key, given.clone())?;
-            address.socket = server.number().get().into();
+            address.socket = server.number.get().into();
             mailboxes.push(mailbox);
             Ok(server)
         });
@@ -113,19 +112,6 @@ impl Access {
 
     pub fn address(&self) -> Vec<u8> {
         [self.address.as_bytes(), self.node.as_bytes()].concat()
-    }
-
-    /// As a peer in another IPC namespace reads it: our segment's id there is that of `stranger`'s.
-    #[cfg(test)]
-    pub fn foreign_address(&self, stranger: &Self) -> Vec<u8> {
-        let mut address = self.address();
-        Address::mut_from_prefix(&mut address).unwrap().0.segment = stranger.address.segment;
-        address
-    }
-
-    #[cfg(test)]
-    pub fn segment(&self) -> i32 {
-        self.address.segment.get()
     }
 
     pub fn process(&self) -> Process {
@@ -191,7 +177,7 @@ impl Access {
         Ok(Waiting {
             request,
             cookie: peer.cookie.get(),
-            identity: Identity { name: self.name.0, lifeline: Lifeline::Socket(ours.number()) },
+            identity: Identity { name: self.name.0, lifeline: Lifeline::Socket(ours.number) },
             process: peer.process(),
             lifeline: Lifeline::Socket(number),
         })
@@ -217,7 +203,7 @@ impl Waiting {
     pub fn link(&mut self, patience: Duration) -> Result<Option<Link>, Unreachable> {
         let mut link = || {
             let Some(file) = self.request.answer(patience)? else { return Ok(None) };
-            let memory = Memory::Memfd(Mapping::shared(&file, SEGMENT_LEN)?);
+            let memory = Memory::Memfd(memfd::map(&file, SEGMENT_LEN)?);
             let mailbox = Remote::new(memory, self.cookie, self.identity).ok_or(ErrorKind::ConnectionRefused)?;
             Ok(Some(Link::new(mailbox, self.process.clone(), self.lifeline)))
         };
@@ -241,5 +227,23 @@ fn reason(error: &io::Error) -> String {
         ErrorKind::ConnectionRefused => ENDED.into(),
         ErrorKind::PermissionDenied => "it runs as another user".into(),
         _ => format!("its shared memory cannot be attached: {error}"),
+    }
+}
+
+#[cfg(test)]
+mod for_tests {
+    use super::*;
+
+    impl Access {
+        /// As a peer in another IPC namespace reads it: our segment's id there is that of `stranger`'s.
+        pub fn foreign_address(&self, stranger: &Self) -> Vec<u8> {
+            let mut address = self.address();
+            Address::mut_from_prefix(&mut address).unwrap().0.segment = stranger.address.segment;
+            address
+        }
+
+        pub fn segment(&self) -> i32 {
+            self.address.segment.get()
+        }
     }
 }

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::cell::{AtomicU64, Bytes};
 use crate::inbox;
 use crate::lifeline::Lifeline;
-use crate::memfd::Mapping;
 use crate::ring::{self, Full, Kind, Padded, Slots};
 use crate::sysv::Segment;
 
@@ -88,7 +87,7 @@ impl Marker {
 /// `SEGMENT_LEN` bytes that other processes can map.
 pub enum Memory {
     SystemV(Segment),
-    Memfd(Mapping),
+    Memfd(memmap2::MmapRaw),
 }
 
 struct Mailbox {
@@ -99,14 +98,14 @@ struct Mailbox {
 
 impl Mailbox {
     fn new(memory: Memory) -> Self {
-        let bytes = match &memory {
-            Memory::SystemV(segment) => segment.bytes(),
-            Memory::Memfd(mapping) => mapping.bytes(),
+        let (start, len) = match &memory {
+            Memory::SystemV(segment) => (segment.start.as_ptr(), segment.len),
+            Memory::Memfd(mapping) => (mapping.as_mut_ptr(), mapping.len()),
         };
-        assert_eq!(bytes.len(), SEGMENT_LEN);
+        assert_eq!(len, SEGMENT_LEN);
         // SAFETY: the memory is as long as the layout and aligned to a page, any bytes are a valid layout, and all of
         // it is atomics or cells.
-        Self { layout: unsafe { bytes.cast().as_ref() }, _memory: memory }
+        Self { layout: unsafe { &*start.cast() }, _memory: memory }
     }
 }
 

@@ -3,23 +3,23 @@
 
 use std::io;
 
+use memmap2::MmapMut;
 use rustmx_transport::{ReadFailed, Region};
 
-use crate::memfd::Mapping;
-
 /// This process's cookie, where readers look for it: on a page that not even its children have.
-pub struct Beacon(Mapping);
+pub struct Beacon(MmapMut);
 
 impl Beacon {
     pub fn new(cookie: u64) -> io::Result<Self> {
-        let page = Mapping::private(size_of::<u64>())?;
-        // SAFETY: the mapping is new, aligned to a page, and long enough.
-        unsafe { page.bytes().cast::<u64>().write_volatile(cookie) };
+        let mut page = MmapMut::map_anon(size_of::<u64>())?;
+        page.copy_from_slice(&cookie.to_ne_bytes());
+        // SAFETY: the range is our own mapping, and the advice, from Linux 4.14, changes nothing in this process.
+        unsafe { libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_WIPEONFORK) };
         Ok(Self(page))
     }
 
     pub fn address(&self) -> usize {
-        self.0.bytes().addr().get()
+        self.0.as_ptr().expose_provenance()
     }
 }
 

@@ -13,17 +13,16 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, send, sendmsg, setsockopt,
     sockopt,
 };
 use nix::unistd::getuid;
+use rustmx_transport::Helper;
 
 use crate::fork::CloseOnFork;
 
@@ -83,84 +82,47 @@ fn receive(socket: &UnixDatagram, control: &mut [u8]) -> nix::Result<Datagram> {
     Ok(Datagram { key: (len == key.len()).then(|| u64::from_ne_bytes(key)), from, same_user, file })
 }
 
-struct Service {
-    /// A child that kept the socket would keep us alive in our peers' eyes.
-    _parent_only: CloseOnFork,
-    socket: UnixDatagram,
-    file: File,
-    key: u64,
-    given: Arc<AtomicBool>,
-    closing: AtomicBool,
-}
-
-impl Service {
-    fn run(&self) {
-        let mut control = nix::cmsg_space!(UnixCredentials);
-        while !self.closing.load(SeqCst) {
-            match receive(&self.socket, &mut control) {
-                Ok(Datagram { key, from: Some(from), same_user, .. }) if key == Some(self.key) => {
-                    self.given.fetch_or(same_user, SeqCst);
-                    let descriptors = [self.file.as_raw_fd()];
-                    let rights = same_user.then_some(ControlMessage::ScmRights(&descriptors));
-                    _ = sendmsg(
-                        self.socket.as_raw_fd(),
-                        &[IoSlice::new(&[0])],
-                        rights.as_slice(),
-                        NO_WAIT,
-                        Some(&from),
-                    );
-                }
-                Ok(_) | Err(Errno::EINTR | Errno::ENOMEM | Errno::ENOBUFS) => {}
-                Err(_) => return,
-            }
-        }
-    }
-}
-
 pub struct Server {
-    number: Number,
-    pid: u32,
-    running: Option<(Arc<Service>, JoinHandle<()>)>,
+    pub number: Number,
+    // Dropped in this order. A child that kept the socket would keep us alive in our peers' eyes.
+    helper: Helper,
+    _parent_only: CloseOnFork,
+    socket: Arc<UnixDatagram>,
 }
 
 impl Server {
     /// Gives `file` to this user's processes that know `key`, and sets `given` before the first has it.
     pub fn start(file: File, key: u64, given: Arc<AtomicBool>) -> io::Result<Self> {
         let (number, socket) = loop {
-            let number = Number::new(getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?);
+            let number = Number::new(getrandom::u32()?);
             match UnixDatagram::bind_addr(&number.address()) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-                bound => break (number, bound?),
+                bound => break (number, Arc::new(bound?)),
             }
         };
         setsockopt(&socket, sockopt::PassCred, &true)?;
-        // SAFETY: the service drops it before the socket, and a child neither runs nor drops the service.
+        // SAFETY: it is dropped before the socket, which in a child the missing thread's count keeps from closing.
         let _parent_only = unsafe { CloseOnFork::new(socket.as_fd()) };
-        let service = Arc::new(Service { _parent_only, socket, file, key, given, closing: false.into() });
-        // The thread inherits the mask, and so takes none of the program's signals.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let served = service.clone();
-        let thread = thread::Builder::new().name("rustmx-shm".into()).stack_size(64 << 10).spawn(move || served.run());
-        _ = mask.thread_set_mask();
-        Ok(Self { number, pid: std::process::id(), running: Some((service, thread?)) })
-    }
-
-    pub fn number(&self) -> Number {
-        self.number
+        let (served, mut control) = (socket.clone(), nix::cmsg_space!(UnixCredentials));
+        let helper = Helper::spawn("rustmx-shm", move || match receive(&served, &mut control) {
+            Ok(Datagram { key: theirs, from: Some(from), same_user, .. }) if theirs == Some(key) => {
+                given.fetch_or(same_user, SeqCst);
+                let descriptors = [file.as_raw_fd()];
+                let rights = same_user.then_some(ControlMessage::ScmRights(&descriptors));
+                _ = sendmsg(served.as_raw_fd(), &[IoSlice::new(&[0])], rights.as_slice(), NO_WAIT, Some(&from));
+            }
+            Ok(_) | Err(Errno::EINTR | Errno::ENOMEM | Errno::ENOBUFS) => {}
+            Err(_) => std::thread::park(),
+        })?;
+        Ok(Self { number, helper, _parent_only, socket })
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        match self.running.take() {
-            Some((service, thread)) if self.pid == std::process::id() => {
-                service.closing.store(true, SeqCst);
-                if service.socket.shutdown(Shutdown::Read).is_ok() {
-                    _ = thread.join();
-                }
-            }
-            // A forked child has neither the thread nor the socket.
-            running => std::mem::forget(running),
+        if !self.helper.is_inherited() {
+            // Ends the thread's wait.
+            _ = self.socket.shutdown(Shutdown::Read);
         }
     }
 }

@@ -5,10 +5,13 @@
 use std::io;
 use std::ptr::NonNull;
 
+use nix::errno::Errno;
+use nix::sys::mman::{MmapAdvise, madvise};
+
 pub struct Segment {
     id: i32,
-    start: NonNull<u8>,
-    len: usize,
+    pub start: NonNull<u8>,
+    pub len: usize,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread.
@@ -18,10 +21,10 @@ impl Segment {
     /// Zeroed, and open to this user alone.
     pub fn create(len: usize) -> io::Result<Self> {
         // SAFETY: takes no pointer.
-        let id = checked(unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | 0o600) })?;
+        let id = Errno::result(unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | 0o600) })?;
         let segment = Self::map(id, len);
         // SAFETY: this command ignores the pointer.
-        checked(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) })?;
+        Errno::result(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) })?;
         segment
     }
 
@@ -47,14 +50,10 @@ impl Segment {
         self.id
     }
 
-    pub fn bytes(&self) -> NonNull<[u8]> {
-        NonNull::slice_from_raw_parts(self.start, self.len)
-    }
-
     /// A forked child will not have the segment, and so cannot keep it alive.
     pub fn keep_from_children(&self) -> io::Result<()> {
         // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
-        checked(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, libc::MADV_DONTFORK) }).map(drop)
+        Ok(unsafe { madvise(self.start.cast(), self.len, MmapAdvise::MADV_DONTFORK) }?)
     }
 }
 
@@ -74,10 +73,6 @@ fn size(id: i32) -> io::Result<usize> {
     // SAFETY: the structure is plain numbers.
     let mut status: libc::shmid_ds = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes one such structure.
-    checked(unsafe { libc::shmctl(id, libc::IPC_STAT, &mut status) })?;
+    Errno::result(unsafe { libc::shmctl(id, libc::IPC_STAT, &mut status) })?;
     Ok(status.shm_segsz)
-}
-
-fn checked(result: i32) -> io::Result<i32> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

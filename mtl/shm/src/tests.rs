@@ -342,7 +342,7 @@ fn a_stopped_peer_is_waited_for_and_a_killed_one_is_not() {
 fn a_memfd_goes_only_to_this_user_and_only_for_its_key() {
     let given = Arc::default();
     let server = Server::start(memfd::create(4096).unwrap(), 7, Arc::clone(&given)).unwrap();
-    let ask = |key, patience| Request::new(server.number(), key).unwrap().answer(patience);
+    let ask = |key, patience| Request::new(server.number, key).unwrap().answer(patience);
     assert!(ask(8, Duration::from_millis(50)).unwrap().is_none());
     // Only root can be two users.
     if Uid::current().is_root() {

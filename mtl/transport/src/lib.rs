@@ -9,7 +9,7 @@ mod peer;
 mod region;
 mod remote;
 
-pub use helper::spawn_helper;
+pub use helper::Helper;
 pub use loopback::Loopback;
 pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;

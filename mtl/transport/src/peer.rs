@@ -16,13 +16,8 @@ impl PeerId {
 
 /// State for some of the peers, found by one indexed load.
 #[derive(Debug)]
+#[derive_where::derive_where(Default)]
 pub struct PeerTable<T>(Vec<Option<T>>);
-
-impl<T> Default for PeerTable<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
 
 impl<T> PeerTable<T> {
     pub fn insert(&mut self, peer: PeerId, value: T) -> &mut T {

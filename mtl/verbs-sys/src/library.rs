@@ -1,23 +1,14 @@
 //! Finds the two libraries and their functions.
 
 use crate::abi::*;
-use std::error::Error;
 use std::ffi::{c_int, c_void};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 /// The loader's own words, which name the file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct LoadError(String);
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
-impl Error for LoadError {}
 
 impl From<libloading::Error> for LoadError {
     fn from(error: libloading::Error) -> Self {

@@ -62,9 +62,7 @@ static int collective_result(ompi_request_t *request)
 
 static inline bool sent_at_once(uint32_t peer, RustmxLabel label, const RustmxData *data, mca_pml_base_send_mode_t mode)
 {
-    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS) return false;
-    if (data->layout) return rustmx_try_send_packed(peer, label, data);
-    return rustmx_try_send(peer, label.context, label.source, label.tag, data->base, data->len);
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && shim_try_send(peer, label, data);
 }
 
 static void wake(mca_mtl_request_t *mtl_request)

@@ -57,7 +57,7 @@ static inline int start_send(full_request_t *request)
         return result;
     }
     bool synchronous = request->mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
-    if (synchronous || mpi->req_complete_cb || !pml_try_send(request->peer, request->label, data))
+    if (synchronous || mpi->req_complete_cb || !shim_try_send(request->peer, request->label, data))
         rustmx_send(request->peer, request->label, synchronous, data, &request->plain.engine);
     else mpi->req_complete = REQUEST_COMPLETED;
     return OMPI_SUCCESS;

@@ -109,12 +109,6 @@ static inline void pml_release_buffer(buffer_t *buffer)
     if (buffer->type) OMPI_DATATYPE_RELEASE(buffer->type);
 }
 
-static inline bool pml_try_send(uint32_t peer, RustmxLabel label, const RustmxData *data)
-{
-    if (data->layout) return rustmx_try_send_packed(peer, label, data);
-    return rustmx_try_send(peer, label.context, label.source, label.tag, data->base, data->len);
-}
-
 /* Readies a request on a blocking call's stack. */
 static inline void pml_on_stack(request_t *request)
 {

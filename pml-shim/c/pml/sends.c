@@ -38,7 +38,7 @@ static void *room_for(size_t len)
 /* One that cannot go at once is copied to the attached buffer, and sent by a request that nobody waits for. */
 int pml_send_buffered(uint32_t peer, RustmxLabel label, const RustmxData *data, ompi_communicator_t *comm)
 {
-    if (pml_try_send(peer, label, data)) return OMPI_SUCCESS;
+    if (shim_try_send(peer, label, data)) return OMPI_SUCCESS;
     void *room = data->len > 0 ? room_for(data->len) : NULL;
     if (data->len > 0 && !room) return MPI_ERR_BUFFER;
     full_request_t *request = (full_request_t *)pml_new_request(comm, true, true);
@@ -68,7 +68,7 @@ __attribute__((noinline)) static int send_any(const void *start, size_t count, o
     bool synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
     int result = OMPI_SUCCESS;
     if (mode == MCA_PML_BASE_SEND_BUFFERED) result = pml_send_buffered(peer, label, &buffer.data, comm);
-    else if (synchronous || !pml_try_send(peer, label, &buffer.data)) result = send_and_wait(peer, label, synchronous, &buffer.data);
+    else if (synchronous || !shim_try_send(peer, label, &buffer.data)) result = send_and_wait(peer, label, synchronous, &buffer.data);
     pml_release_buffer(&buffer);
     return result;
 }
@@ -104,7 +104,7 @@ __attribute__((noinline)) static int start_any(const void *start, size_t count, 
     bool synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
     request->mpi.req_status.MPI_TAG = tag;
     if (shim_breaks_recursion(tag, &sends)) request->mpi.req_complete_cb = shim_await_progress;
-    if (synchronous || request->mpi.req_complete_cb || !pml_try_send(peer, label, data))
+    if (synchronous || request->mpi.req_complete_cb || !shim_try_send(peer, label, data))
         rustmx_send(peer, label, synchronous, data, &request->engine);
     else request->mpi.req_complete = REQUEST_COMPLETED;
     return pml_hand_out(request, tag, handle);

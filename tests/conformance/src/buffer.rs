@@ -61,12 +61,13 @@ unsafe impl Buffer for TestBuffer {
         let splits = self.cursor.is_some() && position + out.len() < self.bytes.len();
         let len = if splits { out.len() / ELEMENT * ELEMENT } else { out.len() };
         self.advance(position, len);
-        self.bytes.pack(position, &mut out[..len], stores)
+        rustmx_memory::copy_with(stores, &self.bytes[position..][..len], &mut out[..len]);
+        len
     }
 
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
         self.advance(position, bytes.len());
-        self.bytes.unpack(position, bytes);
+        self.bytes[position..][..bytes.len()].copy_from_slice(bytes);
     }
 
     fn received(&mut self, status: Status) -> bool {

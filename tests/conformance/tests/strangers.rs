@@ -71,7 +71,12 @@ fn a_peer_of_another_wire_version_fails_alone() {
     let mut engine = Engine::new(ends.remove(0), Box::new(Names(addresses.into())), Options::default());
     let mut send_to = |rank| {
         let peer = engine.peer(PeerName(rank));
-        engine.send(peer, Envelope { context: 0, source: 0, tag: 0 }, Mode::Standard, vec![0_u8; 8]);
+        engine.send(
+            peer,
+            Envelope { context: 0, source: 0, tag: 0 },
+            Mode::Standard,
+            rustmx_conformance::TestBuffer::blank(0, 8, true),
+        );
         engine.progress();
         engine.next_completion().unwrap().outcome
     };

@@ -27,13 +27,8 @@ pub struct Node<T> {
 }
 
 /// An item for each slot, and its neighbours. Any number of lists share them.
+#[derive(Default)]
 pub struct Nodes<T>(Vec<Node<T>>);
-
-impl<T> Default for Nodes<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
 
 impl<T: Copy + Default> Nodes<T> {
     pub fn len(&self) -> usize {
@@ -98,7 +93,7 @@ pub struct Chains<T> {
     len: usize,
 }
 
-impl<T> Default for Chains<T> {
+impl<T: Default> Default for Chains<T> {
     fn default() -> Self {
         Self { buckets: vec![List::default(); 32], nodes: Nodes::default(), len: 0 }
     }

@@ -34,6 +34,7 @@ pub struct Dci {
 }
 
 /// The DC service. Peers borrow DCIs in the order in which they asked, and keep them until they have drained.
+#[derive(Default)]
 pub struct Dc {
     pub dct: Option<Arc<QueuePair>>,
     pub qpns: [u32; DCIS],

@@ -3,9 +3,9 @@
 //! Each end has one QP for a peer, whoever calls first, so calls that cross need no arbitration. An
 //! end joins its QP to the one in the first offer that it gets, and may send once the peer has done so too.
 
-use super::keepalive_target::KeepaliveTarget;
 use crate::adapter::Adapter;
 use crate::address::Address;
+use crate::buffers::Buffers;
 use crate::control::{ControlQp, SLOTS};
 use crate::driver::{DoorbellUser, Driver, SendQueue, Sge, Signal};
 use crate::registration::unless_starved;
@@ -14,7 +14,7 @@ use crate::timeout::{LONGEST_WAIT, Verdict};
 use crate::{During, Error, datagram};
 use hashbrown::HashMap;
 use rustmx_verbs_sys::QueuePair;
-use rustmx_verbs_sys::abi::IBV_QPT_RC;
+use rustmx_verbs_sys::abi::{IBV_ACCESS_REMOTE_READ, IBV_QPT_RC};
 use std::sync::Arc;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -84,7 +84,9 @@ pub struct Connector<D: Driver> {
     control: ControlQp<D>,
     adapter: Adapter,
     queues: SharedQueues,
-    keepalive_target: KeepaliveTarget,
+    /// What peers' keepalives read no bytes of. The standard has a card ignore the key of such a read, but one that
+    /// refused it would end a sound connection, so keepalives bear a true key.
+    keepalive_target: Buffers,
     /// By token.
     handshakes: HashMap<u64, Handshake<D>>,
     calls: Vec<Call>,
@@ -94,7 +96,8 @@ pub struct Connector<D: Driver> {
 
 impl<D: Driver> Connector<D> {
     pub fn open(adapter: &mut Adapter, queues: SharedQueues) -> Result<Self, Error> {
-        let (control, keepalive_target) = (ControlQp::open::<Offer>(adapter)?, KeepaliveTarget::new(&adapter.context)?);
+        let control = ControlQp::open::<Offer>(adapter)?;
+        let keepalive_target = Buffers::with_access(&adapter.context, 1, 1, IBV_ACCESS_REMOTE_READ)?;
         let (adapter, (handshakes, calls, events, retransmissions)) = (adapter.clone(), Default::default());
         Ok(Self { control, adapter, queues, keepalive_target, handshakes, calls, events, retransmissions })
     }
@@ -165,8 +168,8 @@ impl<D: Driver> Connector<D> {
             Stage::Failed => REFUSED,
         };
         let qpn = handshake.qp.as_ref().map_or(0, |qp| qp.number()).into();
-        let target = self.keepalive_target.sge();
-        let (keepalive_address, keepalive_key) = (target.address.into(), target.key.into());
+        let target = &self.keepalive_target;
+        let (keepalive_address, keepalive_key) = (target.sge(0, 0).address.into(), target.region.remote_key.into());
         let offer = Offer { qpn, keepalive_address, keepalive_key, flags };
         self.control.send(self.adapter.address, &handshake.av, token.into(), offer, Signal::Seldom);
     }

@@ -32,7 +32,7 @@ impl<D: Driver> UdQp<D> {
     pub fn new(adapter: Adapter, sq: D::Sq) -> Result<Self, Error> {
         let buffers = Buffers::new(&adapter.context, Self::BUFFERS.into(), adapter.address.mtu_bytes())?;
         let (free, resent_until) = ((0..Self::BUFFERS).rev().collect(), vec![0; Self::BUFFERS.into()]);
-        let (cooling, ah_cache) = (Vec::new(), AhCache::new());
+        let (cooling, ah_cache) = Default::default();
         Ok(Self { sq, buffers, free, resent_until, cooling, ah_cache, adapter, fault: None })
     }
 

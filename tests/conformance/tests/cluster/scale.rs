@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rustmx_conformance::Names;
+use rustmx_conformance::{Names, TestBuffer};
 use rustmx_engine::{Engine, Envelope, Mode, Options, Outcome, Pattern};
 use rustmx_fabric::{Directory, Transports};
 use rustmx_transport::{Lane, PeerId, PeerName, SendError, Sink, Transport, Unreachable};
@@ -73,7 +73,7 @@ impl Transport for Muted {
     }
 }
 
-fn start(node: Node, template: Vec<u8>) -> (Engine<Muted, Vec<u8>>, Arc<AtomicUsize>) {
+fn start(node: Node, template: Vec<u8>) -> (Engine<Muted, TestBuffer>, Arc<AtomicUsize>) {
     let look_ups = Arc::new(AtomicUsize::new(0));
     let directory = Box::new(Multitude { template, look_ups: look_ups.clone() });
     let mut engine = Engine::new(Muted(node.open(0)), directory, Options::default());
@@ -87,18 +87,18 @@ fn on_the_card() -> [usize; 2] {
 }
 
 /// Each rank sends to those that are `distances` ahead of it, and hears from them. Then all idle.
-fn talk(ranks: &mut [Engine<Transports, Vec<u8>>], distances: std::ops::Range<usize>) {
+fn talk(ranks: &mut [Engine<Transports, TestBuffer>], distances: std::ops::Range<usize>) {
     let (size, start) = (ranks.len(), Instant::now());
     for distance in distances {
         for (rank, engine) in ranks.iter_mut().enumerate() {
             for other in [rank + distance, rank + size - distance].map(|other| (other % size) as u32) {
                 let peer = engine.peer(PeerName(other.into()));
-                engine.receive(Pattern { context: 0, source: other, tag: 0 }, vec![0; 5000]);
+                engine.receive(Pattern { context: 0, source: other, tag: 0 }, TestBuffer::blank(0, 5000, true));
                 engine.send(
                     peer,
                     Envelope { context: 0, source: rank as u32, tag: 0 },
                     Mode::Synchronous,
-                    vec![1; 5000],
+                    TestBuffer::blank(0, 5000, true),
                 );
             }
         }
@@ -149,7 +149,7 @@ model_tests! {
             let (card, before) = (on_the_card(), heap::held());
             for rank in 1..job_size as u64 {
                 let peer = engine.peer(PeerName(rank));
-                engine.send(peer, Envelope { context: 0, source: 0, tag: 0 }, Mode::Standard, vec![0; 8]);
+                engine.send(peer, Envelope { context: 0, source: 0, tag: 0 }, Mode::Standard, TestBuffer::blank(0, 8, true));
                 assert_eq!(engine.next_completion().map(|completion| completion.outcome), Some(Outcome::Sent));
             }
             let each = (heap::held() - before) / job_size as isize;
