@@ -27,11 +27,15 @@ static void require(int holds, const char *what)
     MPI_Abort(WORLD, 1);
 }
 
+/* The software card's, where there is one. It works only when asked, so that a wait finds the message at its first poll. */
+void hca_model_step(void) __attribute__((weak));
+
 static inline void exchange_on(MPI_Comm communicator, int tag)
 {
     out[0] = ++stamp;
     MPI_Irecv(in, 8, MPI_BYTE, 0, tag, communicator, requests);
     MPI_Send(out, 8, MPI_BYTE, 0, tag, communicator);
+    if (hca_model_step) hca_model_step();
     MPI_Wait(requests, MPI_STATUS_IGNORE);
     require(in[0] == stamp, "wrong data in an exchange");
 }

@@ -8,52 +8,25 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum RustmxEntryKind
-#if __STDC_VERSION__ >= 202311L
-  : uint8_t
-#endif // __STDC_VERSION__ >= 202311L
- {
+typedef enum RustmxEntryKind {
   RUSTMX_ENTRY_KIND_BLOCKS,
   RUSTMX_ENTRY_KIND_LOOP,
   RUSTMX_ENTRY_KIND_END_LOOP,
-};
-#if __STDC_VERSION__ >= 202311L
-typedef enum RustmxEntryKind RustmxEntryKind;
-#else
-typedef uint8_t RustmxEntryKind;
-#endif // __STDC_VERSION__ >= 202311L
+} RustmxEntryKind;
 
-enum RustmxEnding
-#if __STDC_VERSION__ >= 202311L
-  : uint8_t
-#endif // __STDC_VERSION__ >= 202311L
- {
+typedef enum RustmxEnding {
   RUSTMX_ENDING_SENT,
   RUSTMX_ENDING_RECEIVED,
   RUSTMX_ENDING_TRUNCATED,
   RUSTMX_ENDING_CANCELLED,
   RUSTMX_ENDING_FAILED,
-};
-#if __STDC_VERSION__ >= 202311L
-typedef enum RustmxEnding RustmxEnding;
-#else
-typedef uint8_t RustmxEnding;
-#endif // __STDC_VERSION__ >= 202311L
+} RustmxEnding;
 
-enum RustmxProbed
-#if __STDC_VERSION__ >= 202311L
-  : uint8_t
-#endif // __STDC_VERSION__ >= 202311L
- {
+typedef enum RustmxProbed {
   RUSTMX_PROBED_NOTHING,
   RUSTMX_PROBED_FOUND,
   RUSTMX_PROBED_SOURCE_FAILED,
-};
-#if __STDC_VERSION__ >= 202311L
-typedef enum RustmxProbed RustmxProbed;
-#else
-typedef uint8_t RustmxProbed;
-#endif // __STDC_VERSION__ >= 202311L
+} RustmxProbed;
 
 typedef struct RustmxCounter {
   const char *name;
@@ -93,7 +66,7 @@ typedef struct RustmxLayout {
 } RustmxLayout;
 
 typedef struct RustmxEntry {
-  RustmxEntryKind kind;
+  enum RustmxEntryKind kind;
   ptrdiff_t offset;
   size_t len;
   size_t count;
@@ -138,7 +111,7 @@ typedef struct RustmxStatus {
 typedef struct RustmxRequest {
   uint64_t id;
   bool (*at_once)(struct RustmxRequest *request, struct RustmxStatus status);
-  bool (*end)(struct RustmxRequest *request, RustmxEnding ending, struct RustmxStatus status, bool in_progress);
+  bool (*end)(struct RustmxRequest *request, enum RustmxEnding ending, struct RustmxStatus status, bool in_progress);
 } RustmxRequest;
 
 struct RustmxCounter rustmx_counter(size_t index);
@@ -211,6 +184,6 @@ int rustmx_receive_bytes(uint32_t context,
 
 void rustmx_receive_claimed(uint64_t message, const struct RustmxData *data, struct RustmxRequest *request);
 
-RustmxProbed rustmx_probe(struct RustmxLabel label, struct RustmxStatus *status, uint64_t *message);
+enum RustmxProbed rustmx_probe(struct RustmxLabel label, struct RustmxStatus *status, uint64_t *message);
 
 void rustmx_cancel(const struct RustmxRequest *request, bool is_send);

@@ -109,6 +109,10 @@ unsafe impl Buffer for MpiBuffer {
         }
     }
 
+    fn rewinds(&self) -> bool {
+        self.layout.is_null() || self.plan.is_some()
+    }
+
     fn packs_unattended(&self) -> bool {
         // SAFETY: `new`'s promise.
         unsafe { self.layout.as_ref() }.is_none_or(|layout| !layout.note.is_null())

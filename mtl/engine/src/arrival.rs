@@ -36,6 +36,10 @@ impl<B: Buffer> State<B> {
             // What these frames name went with the peer.
             _ if peers.health(from) >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
+            Frame::Lead { offset, bytes } => match &mut self.flows.of(from).arriving {
+                &mut Some(Arriving::Lead(receive)) => self.on_data(from, receive, offset, bytes)?,
+                arriving => _ = arriving.take_if(|arriving| matches!(arriving, Arriving::Offer(_))),
+            },
             Frame::Data { receive, offset, bytes } => self.on_data(from, receive, offset, bytes)?,
             Frame::Control(control) => self.on_control(peers, from, control)?,
         }
@@ -46,7 +50,9 @@ impl<B: Buffer> State<B> {
     #[inline(always)]
     pub(crate) fn on_control(&mut self, peers: &mut Peers, from: PeerId, control: Control) -> Result<(), Violation> {
         match control {
-            Control::Pull { send, receive, start, end } => self.on_pull(peers, from, send, receive, start..end)?,
+            Control::Pull { send, receive, start, end, keeps_lead } => {
+                self.on_pull(peers, from, (send, receive), start..end, keeps_lead)?
+            }
             Control::Done(send) => self.on_verdict(from, send, Outcome::Sent)?,
             Control::Cancelled(send) => self.on_verdict(from, send, Outcome::Cancelled)?,
             Control::Cancel(send) => self.on_cancel(from, send),
@@ -70,7 +76,7 @@ impl<B: Buffer> State<B> {
             Some(Arriving::Receive(_)) => true,
             // A cancelled message's last pieces never come.
             Some(Arriving::Message(message)) => self.messages.get_mut(message).is_some(),
-            None => false,
+            Some(Arriving::Lead(_) | Arriving::Offer(_)) | None => false,
         };
         if interrupted {
             return Err("a message inside another");
@@ -82,7 +88,13 @@ impl<B: Buffer> State<B> {
                 unpack_clipped(&mut self.receives.at(slot).1.buffer, 0, bytes);
                 self.queue_whole(slot, message.envelope.source, message.envelope.tag, bytes.len());
             }
-            Some(slot) => self.start_transfer(peers, slot, from, message, offered, bytes),
+            Some(slot) => {
+                let receive = self.receives.at(slot).0;
+                self.start_transfer(peers, slot, from, message, offered, bytes);
+                if offered {
+                    self.keep_lead(receive);
+                }
+            }
             None => self.keep_message(from, message, offered, bytes),
         }
         Ok(())
@@ -103,6 +115,7 @@ impl<B: Buffer> State<B> {
                     self.finish_transfer(receive);
                 }
             }
+            Arriving::Lead(_) | Arriving::Offer(_) => return Err(TOO_LONG),
             Arriving::Message(message) => {
                 let Some(message) = self.messages.get_mut(message) else { return Ok(()) };
                 if bytes.len() > message.announcement.len - message.bytes.len() {

@@ -58,8 +58,8 @@ impl<B: Buffer> State<B> {
             room.extend_from_slice(bytes);
             kept.bytes = SmallVec::from_vec(room);
         }
-        if !whole {
-            self.flows.of(peer).arriving = Some(Arriving::Message(message));
+        if offered || !whole {
+            self.flows.of(peer).arriving = Some(if offered { Arriving::Offer } else { Arriving::Message }(message));
         }
         self.budget.used += cost(&announcement, offered);
         self.budget.crest = self.budget.crest.max(self.budget.used);

@@ -35,6 +35,11 @@ pub unsafe trait Buffer {
         self.as_mut_slice().expect("contiguous")[position..][..bytes.len()].copy_from_slice(bytes);
     }
 
+    /// Whether `pack` may start again from the beginning.
+    fn rewinds(&self) -> bool {
+        self.as_slice().is_some()
+    }
+
     /// Whether `pack` may run in `Engine::progress_unattended`.
     fn packs_unattended(&self) -> bool {
         true

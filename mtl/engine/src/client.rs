@@ -85,7 +85,7 @@ impl<B: Buffer> Client for State<B> {
             return Err(SendError::Full);
         }
         match queue {
-            Queue::Ordered => self.launch(&mut fabric.transport, handle, lane).map(|()| true),
+            Queue::Ordered => self.launch(&mut fabric.transport, handle, lane, false).map(|()| true),
             Queue::Bulk => self.stream(&mut fabric.transport, handle, lane),
         }
     }

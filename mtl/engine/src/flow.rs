@@ -11,7 +11,7 @@ pub struct Flow {
     pub allowance: u32,
     /// The longest payload that goes in a single frame now.
     pub short_limit: u16,
-    /// Where `More` frames go.
+    /// Where `More` and `Lead` frames go.
     pub arriving: Option<Arriving>,
     /// Counts `Data` frames, to tell a slow sender from a stalled one.
     pub fragments: u16,
@@ -28,6 +28,10 @@ pub enum Arriving {
     Receive(Handle),
     /// A stale handle means that the message was dropped, and so are its pieces.
     Message(Handle),
+    /// The receive that has matched the last offer.
+    Lead(Handle),
+    /// The last offer, unmatched. A receive that follows a probe may yet come before its first `Lead` frame.
+    Offer(Handle),
 }
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Turns sends into frames, as the transport has room.
 
-use rustmx_transport::{Lane, PeerId, Reads, SendError, Stores, Transport};
+use rustmx_transport::{Lane, Pace, PeerId, Reads, SendError, Stores, Transport};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::buffer::Buffer;
@@ -11,17 +11,18 @@ use crate::slab::Handle;
 use crate::state::State;
 use crate::wire::{Announcement, LongHeader, MAX_EAGER, PieceHeader, ShortHeader};
 
-/// A message is cut in about this many, so that the two sides' copies overlap. More would cost more to start than they save.
-const PIECES: usize = 4;
-
 impl<B: Buffer> State<B> {
     /// Sends all that goes before the receiver answers. After an error, a later call carries on.
+    ///
+    /// `alone` says that the receiver is likely to be idle, waiting for this message.
     pub(crate) fn launch(
         &mut self,
         transport: &mut impl Transport,
         handle: Handle,
         lane: &Lane,
+        alone: bool,
     ) -> Result<(), SendError> {
+        let only_send = self.sends.len() == 1;
         let send = self.sends.at(handle.slot()).1;
         let (to, len) = (send.peer, send.buffer.size());
         let must_hold = self.must_hold(to, len);
@@ -29,7 +30,7 @@ impl<B: Buffer> State<B> {
         let envelope = send.envelope;
         let synchronous = send.mode == Mode::Synchronous;
 
-        let cut = Cut::new(lane, transport.stores(to), len);
+        let cut = Cut::new(lane, transport.pace(to), len, alone);
 
         if send.stage == Stage::Queued {
             let small = len <= (lane.eager_limit as usize).min(MAX_EAGER);
@@ -37,6 +38,14 @@ impl<B: Buffer> State<B> {
             if !small || held {
                 offer(transport, send, handle, lane)?;
                 send.stage = Stage::Offered { held };
+                // With other sends under way, the round trip is not idle.
+                if only_send && !held && send.buffer.rewinds() {
+                    let end = len.min(lane.lead as usize);
+                    while send.position < end
+                        && send_piece(transport, send, PieceHeader::lead(send.position), cut).is_ok()
+                    {
+                    }
+                }
                 return Ok(());
             }
             if len <= cut.piece && !synchronous {
@@ -65,11 +74,14 @@ impl<B: Buffer> State<B> {
         handle: Handle,
         lane: &Lane,
     ) -> Result<bool, SendError> {
+        let alone = self.sends.len() == 1 && self.receives.is_empty();
         let send = self.sends.at(handle.slot()).1;
         let Stage::Streaming { receive, end } = send.stage else { return Ok(true) };
-        let cut = Cut::new(lane, transport.stores(send.peer), end.next_multiple_of(64));
+        let cut = Cut::new(lane, transport.pace(send.peer), end.next_multiple_of(64), alone);
         // The last piece may run past `end`, which could lie inside an element. The receiver clips it.
-        send_piece(transport, send, PieceHeader::data(receive, send.position), cut)?;
+        if send.position < end {
+            send_piece(transport, send, PieceHeader::data(receive, send.position), cut)?;
+        }
         if send.position < end {
             return Ok(false);
         }
@@ -89,12 +101,16 @@ struct Cut {
 }
 
 impl Cut {
+    /// An idle receiver waits for the first piece, and each further piece costs a frame. The sum is least when a piece
+    /// is the geometric mean of the message and that cost. A busy receiver is best served by the longest pieces.
     #[inline]
-    fn new(lane: &Lane, stores: Stores, len: usize) -> Self {
+    fn new(lane: &Lane, Pace { stores, frame_cost }: Pace, len: usize, alone: bool) -> Self {
         let longest = lane.frame_limit as usize - size_of::<LongHeader>();
-        let piece = (len / PIECES).max(lane.min_piece as usize).min(longest);
+        let best = if alone { (len as f32 * frame_cost as f32).sqrt() as usize } else { longest };
+        let piece = best.max(lane.min_piece as usize).min(longest);
         // Whole cache lines keep every piece aligned as the first is.
-        Self { piece: if len <= piece { len } else { piece & !63 }, stores }
+        let even = || len.div_ceil(len.div_ceil(piece & !63)).next_multiple_of(64);
+        Self { piece: if len <= piece { len } else { even() }, stores }
     }
 }
 

@@ -123,6 +123,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         state.flows.of(peer).arriving.take_if(|arriving| *arriving == Arriving::Message(handle));
         let receive = state.receives.insert(receive);
         state.start_transfer(&self.fabric.peers, receive.slot(), peer, announcement, offered, &bytes);
+        if state.flows.of(peer).arriving == Some(Arriving::Offer(handle)) {
+            state.keep_lead(receive);
+        }
         state.drop_message(slot);
         self.settle();
         ReceiveId(receive.bits())

@@ -64,6 +64,8 @@ pub struct Transfer {
     pub send: Option<Handle>,
     /// Whether that answer is `Done`. A sender that gave no key finishes by itself once it has been pulled.
     pub owes_done: bool,
+    /// It has had every `Lead` frame, and has yet to pull.
+    pub keeps_lead: bool,
     /// Empty if there is none, or it has failed us.
     pub key: RemoteKey,
     /// Bytes that come, by any way.

@@ -16,8 +16,11 @@ use crate::slab::Handle;
 use crate::state::{Pulled, State};
 use crate::wire::Control;
 
-/// Read at a time from a stalled sender: long beside a system call, yet soon over if the sender wakes.
-const RESCUE_LEN: usize = 512 << 10;
+/// Read at a time from a stalled sender. The first read is soon over if the sender wakes, and later ones grow, so that
+/// their system calls count for little.
+const RESCUE_LENS: (usize, usize) = (64 << 10, 4 << 20);
+/// Polls that find something, between checks for a stalled sender.
+const BUSY_POLLS: u32 = 64;
 
 impl<B: Buffer> State<B> {
     /// Chooses how a newly matched offer's payload will come.
@@ -46,14 +49,25 @@ impl<B: Buffer> State<B> {
             transfer.key.clear();
             return false;
         }
-        (transfer.back, transfer.reading) = (range.start, range.len());
+        (transfer.back, transfer.reading, transfer.keeps_lead) = (range.start, range.len(), false);
         true
     }
 
     /// Starts a read from a sender that has sent no fragment since the last check.
     #[inline(never)]
-    pub(crate) fn rescue_stalled(&mut self, fabric: &mut Fabric<impl Transport>) -> usize {
+    pub(crate) fn rescue_stalled(&mut self, fabric: &mut Fabric<impl Transport>, events: usize) -> usize {
+        // A rank with other things to do loses more by a needless read, and looks at the clock only now and then.
+        if events > 0 && self.next_stall_check.is_some() {
+            self.busy_polls = self.busy_polls.wrapping_add(1);
+            self.was_busy = true;
+            if !self.busy_polls.is_multiple_of(BUSY_POLLS) {
+                return 0;
+            }
+        }
         let now = Instant::now();
+        if events == 0 && std::mem::take(&mut self.was_busy) {
+            self.next_stall_check = Some(now + self.options.stall);
+        }
         if self.next_stall_check.is_some_and(|next| now < next) {
             return 0;
         }
@@ -65,7 +79,10 @@ impl<B: Buffer> State<B> {
             while let Some(&receive) = receives.front() {
                 match self.transfer(receive) {
                     Some((_, transfer)) if !stalled || transfer.reading > 0 => break,
-                    Some(_) => rescuing = self.read_back(&mut fabric.transport, receive, RESCUE_LEN),
+                    Some((_, transfer)) => {
+                        let len = (3 * (transfer.wanted - transfer.back)).clamp(RESCUE_LENS.0, RESCUE_LENS.1);
+                        rescuing = self.read_back(&mut fabric.transport, receive, len);
+                    }
                     None => {}
                 }
                 if rescuing && stalled {
@@ -86,7 +103,8 @@ impl<B: Buffer> State<B> {
         let (_, transfer) = self.transfer(receive).expect("a matched receive");
         let send = transfer.send.expect("an offer names its send");
         let (peer, keyless) = (transfer.peer, transfer.key.is_empty());
-        let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back };
+        let keeps_lead = std::mem::take(&mut transfer.keeps_lead);
+        let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back, keeps_lead };
         self.tell(peer, pull);
         keyless
     }

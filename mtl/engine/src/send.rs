@@ -58,7 +58,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     }
 
     fn stores(&mut self, to: PeerId, len: usize) -> Stores {
-        if len < SHORTEST_STREAMED { Stores::Cached } else { self.fabric.transport.stores(to) }
+        if len < SHORTEST_STREAMED { Stores::Cached } else { self.fabric.transport.pace(to).stores }
     }
 
     #[inline(always)]
@@ -131,6 +131,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(never)]
     fn send_in_turn(&mut self, to: PeerId, envelope: Envelope, mode: Mode, buffer: B) -> SendId {
+        let in_burst = self.state.polls_at_send == self.fabric.polls();
         let flow = self.state.flows.of(to);
         flow.allowance = (flow.allowance as usize).saturating_sub(buffer.size().saturating_add(MESSAGE_COST)) as u32;
         // Whatever forbids a send also ends the allowance.
@@ -146,7 +147,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             return send;
         }
         let send = self.state.sends.insert(send);
-        if self.fabric.peers.has_queue(to) || self.state.launch(&mut self.fabric.transport, send, &lane).is_err() {
+        // Not in a burst of sends, nor in an exchange.
+        let alone = !in_burst && self.state.receives.is_empty();
+        self.state.polls_at_send = self.fabric.polls();
+        if self.fabric.peers.has_queue(to) || self.state.launch(&mut self.fabric.transport, send, &lane, alone).is_err()
+        {
             self.fabric.peers.queue(to, Queue::Ordered, Ticket(send.bits()));
             self.state.flows.of(to).allowance = 0;
         }

@@ -30,8 +30,8 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        // The stall outlasts a sender's page faults and interrupts, and is short beside a time slice.
-        Self { unexpected_limit: 256 << 20, stall: Duration::from_micros(100), hang_report: None, stats: false }
+        // The stall outlasts a round trip and a piece. A receiver that reads too soon had nothing else to do.
+        Self { unexpected_limit: 256 << 20, stall: Duration::from_micros(5), hang_report: None, stats: false }
     }
 }
 
@@ -55,6 +55,9 @@ pub struct State<B> {
     /// Pulled receives that could be read instead, by sender.
     pub pulled: HashMap<PeerId, Pulled>,
     pub next_stall_check: Option<Instant>,
+    /// Of the polls made while there are such receives: how many found something, and whether the last did.
+    pub busy_polls: u32,
+    pub was_busy: bool,
     /// Senders still waiting on messages whose context closed: they can only cancel.
     pub orphans: HashSet<(PeerId, Handle)>,
     /// The slots of the waiting messages whose senders can cancel them. Most programs cancel no send, so it is kept only
@@ -67,6 +70,8 @@ pub struct State<B> {
     pub deserted: HashMap<u32, PeerId>,
     /// What the last probe did not find.
     pub probed: Option<Pattern>,
+    /// The fabric's count of polls when the last long send started.
+    pub polls_at_send: u32,
     pub warned_of_hold: bool,
 }
 

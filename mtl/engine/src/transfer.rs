@@ -32,6 +32,7 @@ impl<B: Buffer> State<B> {
             status: Status::of(message.envelope, message.len),
             send: message.send,
             owes_done: true,
+            keeps_lead: false,
             key: RemoteKey::from_slice(key),
             wanted: back,
             front: payload.len(),
@@ -47,6 +48,15 @@ impl<B: Buffer> State<B> {
             self.deferred.push_back(Deferred::Fetch(handle));
         } else {
             self.flows.of(peer).arriving = Some(Arriving::Receive(handle));
+        }
+    }
+
+    /// For a receive that has matched an offer before any of its `Lead` frames came.
+    pub(crate) fn keep_lead(&mut self, receive: Handle) {
+        if let Some((_, transfer)) = self.transfer(receive) {
+            transfer.keeps_lead = true;
+            let sender = transfer.peer;
+            self.flows.of(sender).arriving = Some(Arriving::Lead(receive));
         }
     }
 

@@ -57,18 +57,21 @@ impl<B: Buffer> State<B> {
         &mut self,
         peers: &mut Peers,
         from: PeerId,
-        handle: Handle,
-        receive: Handle,
+        (handle, receive): (Handle, Handle),
         range: std::ops::Range<usize>,
+        keeps_lead: bool,
     ) -> Result<(), Violation> {
         let send = self.answered(from, handle)?;
         // Only a receiver with a key, whose read failed, pulls again or from further in.
-        let allowed = send.exposed.is_some() || (matches!(send.stage, Stage::Offered { .. }) && range.start == 0);
+        let first = matches!(send.stage, Stage::Offered { .. });
+        let allowed = send.exposed.is_some() || (first && (keeps_lead || range.start == 0));
         if !allowed || range.is_empty() || range.end > send.buffer.size() {
             return Err("a request for bytes that are not on offer");
         }
         let was_streaming = matches!(send.stage, Stage::Streaming { .. });
-        send.position = range.start;
+        if !(first && keeps_lead) {
+            send.position = range.start;
+        }
         send.stage = Stage::Streaming { receive, end: range.end };
         if !was_streaming {
             peers.queue(from, Queue::Bulk, Ticket(handle.bits()));

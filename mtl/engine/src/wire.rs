@@ -20,6 +20,7 @@ const CANCELLED: u8 = 9;
 const HOLD: u8 = 10;
 const RESUME: u8 = 11;
 const BROKEN: u8 = 12;
+const LEAD: u8 = 13;
 
 /// Before a whole message. With 8 bytes of payload and a transport's 12, it fits a card's completion entry.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -66,6 +67,11 @@ pub enum Frame<'a> {
     More(&'a [u8]),
     /// A message whose payload waits with its sender, and a key to read it with, which may be empty.
     Offer(Announcement, &'a [u8]),
+    /// A piece of the message just offered, sent in the hope that its receive was posted. If not, it is dropped.
+    Lead {
+        offset: usize,
+        bytes: &'a [u8],
+    },
     /// A piece that a `Pull` asked for.
     Data {
         receive: Handle,
@@ -91,6 +97,8 @@ pub enum Control {
         receive: Handle,
         start: usize,
         end: usize,
+        /// The receiver takes the `Lead` frames, so the sender goes on from the last of those.
+        keeps_lead: bool,
     },
     /// The receiver has all that it wants.
     Done(Handle),
@@ -152,6 +160,10 @@ impl PieceHeader {
         Self { kind_and_offset: u64::from(MORE).into(), receive: U64::ZERO }
     }
 
+    pub fn lead(offset: usize) -> Self {
+        Self { kind_and_offset: ((offset as u64) << 8 | u64::from(LEAD)).into(), receive: U64::ZERO }
+    }
+
     pub fn data(receive: Handle, offset: usize) -> Self {
         Self { kind_and_offset: ((offset as u64) << 8 | u64::from(DATA)).into(), receive: receive.bits().into() }
     }
@@ -161,8 +173,8 @@ impl ControlFrame {
     #[inline]
     pub fn new(control: Control) -> Self {
         let (kind, context, [send, receive, start, end]) = match control {
-            Control::Pull { send, receive, start, end } => {
-                (PULL, 0, [send.bits(), receive.bits(), start as u64, end as u64])
+            Control::Pull { send, receive, start, end, keeps_lead } => {
+                (PULL, keeps_lead.into(), [send.bits(), receive.bits(), start as u64, end as u64])
             }
             Control::Done(send) => (DONE, 0, [send.bits(), 0, 0, 0]),
             Control::Cancel(send) => (CANCEL, 0, [send.bits(), 0, 0, 0]),
@@ -184,6 +196,7 @@ impl ControlFrame {
                 receive: Handle::from_bits(self.receive.get())?,
                 start: self.start.get() as usize,
                 end: self.end.get() as usize,
+                keeps_lead: self.kind_and_context.get() >> 8 != 0,
             },
             DONE => Control::Done(send?),
             CANCEL => Control::Cancel(send?),
@@ -221,9 +234,12 @@ pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
             sound.then_some(Frame::Offer(announcement, key))
         }
         MORE => Some(Frame::More(PieceHeader::ref_from_prefix(frame).ok()?.1)),
-        DATA => {
+        kind @ (LEAD | DATA) => {
             let (header, bytes) = PieceHeader::ref_from_prefix(frame).ok()?;
             let offset = (header.kind_and_offset.get() >> 8) as usize;
+            if kind == LEAD {
+                return Some(Frame::Lead { offset, bytes });
+            }
             Some(Frame::Data { receive: Handle::from_bits(header.receive.get())?, offset, bytes })
         }
         _ => ControlFrame::ref_from_bytes(frame).ok()?.control().map(Frame::Control),
@@ -256,7 +272,7 @@ mod tests {
             prop_assert_eq!(parse_short(&short), Some((envelope, &bytes[..])));
             let eager = Announcement { envelope, len: 100, send: None };
             let offered = Announcement { envelope, len: offset, send: Some(send) };
-            let pull = Control::Pull { send, receive, start: offset / 2, end: offset };
+            let pull = Control::Pull { send, receive, start: offset / 2, end: offset, keeps_lead: offset % 2 == 0 };
             let cases = [
                 (LongHeader::begin(eager).as_bytes().to_vec(), Frame::Begin(eager, &bytes)),
                 (LongHeader::offer(offered).as_bytes().to_vec(), Frame::Offer(offered, &bytes)),

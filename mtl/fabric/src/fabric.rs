@@ -87,6 +87,11 @@ impl<T: Transport> Fabric<T> {
         self.transport.send_with(to, frame.len(), fill).is_ok()
     }
 
+    /// If it is the same as before, there has most likely been no poll since.
+    pub fn polls(&self) -> u32 {
+        self.watch.polls()
+    }
+
     /// Whether a notice has found no room, so that a peer may be waiting for it.
     pub fn notices_wait(&self) -> bool {
         self.notices_wait

@@ -4,8 +4,8 @@
 use rustmx_rdma::Kind;
 use rustmx_shm::Shm;
 use rustmx_transport::{
-    Exposure, Lane, Loopback, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
-    RemoteMemory, SendError, Sink, Stores, Transport, Unreachable,
+    Exposure, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
+    RemoteMemory, SendError, Sink, Transport, Unreachable,
 };
 
 use crate::address;
@@ -185,9 +185,9 @@ impl Transport for Transports {
         }
     }
 
-    fn stores(&mut self, to: PeerId) -> Stores {
-        return_for!(as_mut, self, self.of(to), one => one.stores(to));
-        Stores::Cached
+    fn pace(&mut self, to: PeerId) -> Pace {
+        return_for!(as_mut, self, self.of(to), one => one.pace(to));
+        Pace::default()
     }
 
     #[inline(always)]

@@ -48,6 +48,11 @@ impl Watch {
         self.countdown == 0
     }
 
+    /// Differs after each poll, and comes round again only after several.
+    pub fn polls(&self) -> u32 {
+        self.countdown
+    }
+
     pub fn look(&mut self) -> Look {
         self.countdown = self.period;
         let (before, now) = (self.idle, Instant::now());

@@ -1,11 +1,10 @@
 //! How best to copy contiguous bytes on this machine.
 
-use crate::non_temporal;
+use crate::machine::machine;
+use crate::{kernel, non_temporal};
 
 /// Below this, non-temporal stores would not repay their wait.
-pub const SHORTEST_STREAMED: usize = 320;
-/// About a core's share of the last cache.
-const CACHED_LEN: usize = 4 << 20;
+pub const SHORTEST_STREAMED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
@@ -16,14 +15,23 @@ pub enum Stores {
 
 /// Copies a piece that will be read only after `to_come` more bytes have been. Past the caches, if it would leave them first.
 pub fn copy_ahead_of(to_come: usize, from: &[u8], to: &mut [u8]) {
-    if to_come > CACHED_LEN { non_temporal::past_the_caches(from, to) } else { to.copy_from_slice(from) }
+    if to_come > machine().cache_share { non_temporal::past_the_caches(from, to) } else { copy_long(from, to) }
+}
+
+fn copy_long(from: &[u8], to: &mut [u8]) {
+    #[inline(never)]
+    fn by_kernel(from: &[u8], to: &mut [u8]) {
+        machine().kernel.copy(from, to);
+    }
+
+    if from.len() < kernel::SHORTEST { to.copy_from_slice(from) } else { by_kernel(from, to) }
 }
 
 /// `to.copy_from_slice(from)`, by the kind of store that suits the transport.
 #[inline]
 pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
     match stores {
-        Stores::Cached => to.copy_from_slice(from),
+        Stores::Cached => copy_long(from, to),
         Stores::Streaming => non_temporal::past_the_caches(from, to),
     }
 }
@@ -45,6 +53,6 @@ pub fn copy_short(from: &[u8], to: &mut [u8]) {
         1 => to[0] = from[0],
         2 | 3 => both_ends::<2>(from, to),
         33..=64 => both_ends::<32>(from, to),
-        _ => to.copy_from_slice(from),
+        _ => copy_long(from, to),
     }
 }

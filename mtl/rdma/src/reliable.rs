@@ -76,6 +76,7 @@ impl<S: QpPolicy> Reliable<S> {
         let both_read = self.adapter().address.reads.min(address.reads) > 0;
         let reads = Reads::From(if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM });
         Lane {
+            lead: 0,
             transport: self.iface.adapter.kind.name(),
             frame_limit: FRAME_LIMIT as u32,
             min_piece: PIECE as u32,

@@ -123,7 +123,15 @@ impl<D: Driver> Ud<D> {
         let frame_limit =
             protocol::frame_limit(self.adapter.address.mtu_bytes().min(address.mtu_bytes()) as u16) as u32;
         let (transport, min_piece, eager_limit) = (self.adapter.kind.name(), frame_limit, EAGER_LIMIT);
-        Lane { transport, frame_limit, min_piece, eager_limit, reads: Reads::Never, same_process: false }
+        Lane {
+            transport,
+            frame_limit,
+            min_piece,
+            eager_limit,
+            lead: eager_limit,
+            reads: Reads::Never,
+            same_process: false,
+        }
     }
 
     #[inline(always)]

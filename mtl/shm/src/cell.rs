@@ -30,6 +30,8 @@ pub struct Area<'a> {
 
 // SAFETY: it is a shared reference to `Bytes`.
 unsafe impl Send for Area<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for Area<'_> {}
 
 impl Area<'_> {
     pub fn len(self) -> u32 {

@@ -4,9 +4,11 @@
 //! line back from the reader takes several times as long as sending it through memory. The system's own topology
 //! cannot tell us: ranks may be unbound, and a virtual machine's cores move.
 
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
-use rustmx_transport::Stores;
+use rustmx_memory::machine;
+use rustmx_transport::{Pace, Stores};
 
 /// A line comes from a shared cache in 20 to 70 ns, and from another die or socket in over 100, as from memory.
 const FAR: Duration = Duration::from_nanos(85);
@@ -15,30 +17,65 @@ const CONVICTION: i8 = 8;
 /// A near sample counts for this many. A busy memory often makes a near line look far, but little makes a far one look near.
 const NEAR_WEIGHT: i8 = 4;
 
-#[derive(Default)]
+/// What both sides spend on a frame, beside its copies and its slot's journey.
+const HANDLING: Duration = Duration::from_nanos(20);
+
 pub struct Distance {
     /// Far samples less near ones, within `CONVICTION` of zero.
     votes: i8,
+    /// Counts stores that were slow though we had just read their lines, and then the samples until the next trial.
+    slow_stores: u8,
+    /// A running mean of the samples.
+    journey: Duration,
+    pub pace: Pace,
+}
+
+impl Default for Distance {
+    fn default() -> Self {
+        let journey = FAR / 2;
+        Self { votes: 0, slow_stores: 0, journey, pace: pace(0, journey) }
+    }
+}
+
+fn time<R>(work: impl FnOnce() -> R) -> (R, Duration) {
+    // The first reading only brings the clock's own data into the cache.
+    let [_, idle, before] = [(); 3].map(|()| Instant::now());
+    (work(), before.elapsed().saturating_sub(before - idle))
+}
+
+fn pace(votes: i8, journey: Duration) -> Pace {
+    let stores = if votes > 0 { Stores::Streaming } else { Stores::Cached };
+    Pace { stores, frame_cost: machine().bytes_in(HANDLING + journey) }
 }
 
 impl Distance {
-    pub fn stores(&self) -> Stores {
-        if self.votes > 0 { Stores::Streaming } else { Stores::Cached }
-    }
-
     /// `fetch` loads the line, and says whether the peer had written to it since the last load.
     pub fn sample(&mut self, fetch: impl FnOnce() -> bool) {
-        // The first reading only brings the clock's own data into the cache.
-        let [_, idle, before] = [(); 3].map(|()| Instant::now());
-        let written = fetch();
-        let took = before.elapsed().saturating_sub(before - idle);
-        if written {
-            self.vote(took >= FAR);
+        if let (true, took) = time(fetch) {
+            self.note(took);
         }
     }
 
-    fn vote(&mut self, far: bool) {
-        self.votes = (self.votes + if far { 1 } else { -NEAR_WEIGHT }).clamp(1 - CONVICTION, CONVICTION);
+    /// Whether to answer in the lines last read, which `store` writes to. Between far cores that beats streaming stores
+    /// only if a reader takes a line over, and a near one loses nothing either way.
+    pub fn answers_in_place(&mut self, store: Option<impl FnOnce()>) -> bool {
+        if self.pace.stores == Stores::Cached {
+            self.slow_stores = 0;
+        } else if self.slow_stores >= CONVICTION as u8 {
+            self.slow_stores = self.slow_stores.wrapping_add(1);
+        } else if let Some(store) = store {
+            // Earlier stores must not count.
+            fence(SeqCst);
+            self.slow_stores = if time(store).1 >= FAR.max(self.journey * 3 / 4) { self.slow_stores + 1 } else { 0 };
+        }
+        self.slow_stores < CONVICTION as u8
+    }
+
+    fn note(&mut self, took: Duration) {
+        self.votes = (self.votes + if took >= FAR { 1 } else { -NEAR_WEIGHT }).clamp(1 - CONVICTION, CONVICTION);
+        // A longer sample has met an interrupt.
+        self.journey = (self.journey * 7 + took.min(4 * FAR)) / 8;
+        self.pace = pace(self.votes, self.journey);
     }
 }
 
@@ -50,12 +87,14 @@ mod tests {
     fn stray_samples_do_not_turn_the_choice_but_a_move_does() {
         let mut distance = Distance::default();
         let mut after = |samples: &[bool]| {
-            samples.iter().for_each(|&far| distance.vote(far));
-            distance.stores()
+            samples.iter().for_each(|&far| distance.note(if far { 2 * FAR } else { FAR / 3 }));
+            distance.pace
         };
-        assert_eq!(after(&[false, true, true, true].repeat(100)), Stores::Cached);
-        assert_eq!(after(&[true; 100]), Stores::Streaming);
-        assert_eq!(after(&[false]), Stores::Streaming);
-        assert_eq!(after(&[false]), Stores::Cached);
+        let mostly_near = after(&[false, true, true, true].repeat(100));
+        let far = after(&[true; 100]);
+        assert_eq!((mostly_near.stores, far.stores), (Stores::Cached, Stores::Streaming));
+        assert_eq!(after(&[false]).stores, Stores::Streaming);
+        assert_eq!(after(&[false]).stores, Stores::Cached);
+        assert!(after(&[false; 100]).frame_cost < far.frame_cost / 2);
     }
 }

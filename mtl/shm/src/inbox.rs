@@ -10,7 +10,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::ring::{Consumer, Full, Kind, Popped, Position, Ring, Slot};
+use crate::slots::{Full, Inbox, Kind, Popped, Position, Slot};
 
 /// Set in a stamp that is a claim. The frame's length lies below it, and the claimant in the low half.
 const CLAIMED: u64 = 1 << 61;
@@ -21,31 +21,28 @@ fn is_claim(stamp: u64) -> bool {
     stamp & CLAIMED != 0
 }
 
-fn longest_frame<const SLOTS: usize>(ring: Ring<SLOTS>) -> usize {
+fn longest_frame<const SLOTS: usize>(ring: Inbox<SLOTS>) -> usize {
     ring.data.len() as usize / 4
 }
 
 /// Where the frame that is claimed at `start` ends.
-fn claimed_end<const SLOTS: usize>(ring: Ring<SLOTS>, start: Position, claim: u64) -> Position {
-    ring.place(start, (((claim ^ CLAIMED) >> 32) as usize).min(longest_frame(ring)), 0).end
+fn claimed_end<const SLOTS: usize>(ring: Inbox<SLOTS>, start: Position, claim: u64) -> Position {
+    ring.place(start, (((claim ^ CLAIMED) >> 32) as usize).min(longest_frame(ring))).end
 }
 
-fn reserved<const SLOTS: usize>(ring: Ring<SLOTS>) -> Position {
+fn reserved<const SLOTS: usize>(ring: Inbox<SLOTS>) -> Position {
     Position::from_bits(ring.head.reserved.0.load(Acquire))
 }
 
 /// Fails if another has moved it first. It leaves a slot that has credit only once that slot is claimed.
-fn move_reserved<const SLOTS: usize>(ring: Ring<SLOTS>, from: Position, to: Position) -> bool {
+fn move_reserved<const SLOTS: usize>(ring: Inbox<SLOTS>, from: Position, to: Position) -> bool {
     ring.head.reserved.0.compare_exchange(from.bits(), to.bits(), AcqRel, Acquire).is_ok()
 }
 
 /// Sends a frame. The reader asks after `claimant` if the frame is long in coming.
-///
-/// # Safety
-/// The ring has no `Producer`.
 #[inline]
-pub unsafe fn push<const SLOTS: usize>(
-    ring: Ring<SLOTS>,
+pub fn push<const SLOTS: usize>(
+    ring: Inbox<SLOTS>,
     (sender, claimant): (u64, u32),
     kind: Kind,
     len: usize,
@@ -61,11 +58,11 @@ pub unsafe fn push<const SLOTS: usize>(
             continue;
         }
         // A slot that has credit keeps no claim from an earlier lap.
-        if is_claim(stamp) && ring.fits(ring.place(head, 0, 0), credit) {
+        if is_claim(stamp) && ring.fits(ring.place(head, 0), credit) {
             move_reserved(ring, head, claimed_end(ring, head, stamp));
             continue;
         }
-        let place = ring.place(head, len, 0);
+        let place = ring.place(head, len);
         if !ring.fits(place, credit) {
             return Err(Full);
         }
@@ -89,7 +86,7 @@ struct Passed {
 }
 
 pub struct Reader<'a, const SLOTS: usize> {
-    ring: Ring<'a, SLOTS>,
+    ring: Inbox<'a, SLOTS>,
     tail: Position,
     /// The tail's.
     slot: &'a Slot,
@@ -102,8 +99,8 @@ pub struct Reader<'a, const SLOTS: usize> {
 
 impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
     /// # Safety
-    /// The ring is empty, and has no other reader or `Consumer`.
-    pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
+    /// The ring is empty, and has no other reader.
+    pub unsafe fn new(ring: Inbox<'a, SLOTS>) -> Self {
         let tail = ring.credit();
         Self { ring, tail, slot: ring.slot(tail.slot), seen: UNSEEN, credit: tail, passed: VecDeque::new() }
     }
@@ -132,7 +129,7 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
         };
         let mut next = Position { slot: self.tail.slot.wrapping_add(1), ..self.tail };
         // SAFETY: the stamp publishes the frame, and credit stops short of the tail and of every passed claim.
-        let result = unsafe { self.ring.lend((slot, stamp), |_, end| next.data = end, reader) };
+        let result = unsafe { self.ring.lend((slot, stamp), |end| next.data = end, reader) };
         match late {
             Some(index) => self.release(index),
             None => self.move_tail(next),
@@ -146,7 +143,7 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
 
     /// If it has none, its slot is that of the first passed claim.
     fn tail_has_credit(&self) -> bool {
-        self.ring.fits(self.ring.place(self.tail, 0, 0), self.credit)
+        self.ring.fits(self.ring.place(self.tail, 0), self.credit)
     }
 
     /// A passed claim that has been published since.
@@ -191,7 +188,7 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
     }
 
     fn lacks_room(&self) -> bool {
-        !self.passed.is_empty() && !self.ring.fits(self.ring.place(self.tail, longest_frame(self.ring), 0), self.credit)
+        !self.passed.is_empty() && !self.ring.fits(self.ring.place(self.tail, longest_frame(self.ring)), self.credit)
     }
 
     /// Moves the senders to just beyond the first passed claim, which frees all that lies between it and the next.
@@ -256,7 +253,7 @@ impl<'a, const SLOTS: usize> Reader<'a, SLOTS> {
     fn move_tail(&mut self, tail: Position) {
         (self.tail, self.slot) = (tail, self.ring.slot(tail.slot));
         if !self.passed.is_empty()
-            || tail.slot.wrapping_sub(self.credit.slot) >= Consumer::<SLOTS>::BATCH
+            || tail.slot.wrapping_sub(self.credit.slot) >= (SLOTS as u32).div_ceil(4)
             || tail.data.wrapping_sub(self.credit.data) >= self.ring.credit_bytes()
         {
             self.return_credit();

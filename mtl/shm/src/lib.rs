@@ -9,9 +9,12 @@ mod lifeline;
 mod link;
 mod mailbox;
 mod memfd;
+mod pair;
+mod pool;
 mod receiver;
 mod ring;
 mod single_copy;
+mod slots;
 mod socket;
 mod sysv;
 #[cfg(test)]
@@ -22,8 +25,8 @@ use std::io;
 use std::time::Duration;
 
 use rustmx_transport::{
-    Exposure, Lane, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
-    SendError, Sink, Stores, Transport, Unreachable,
+    Exposure, Lane, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
+    SendError, Sink, Transport, Unreachable,
 };
 
 pub use access::OpenError;
@@ -44,6 +47,8 @@ const PATIENCE: Duration = Duration::from_millis(500);
 enum Event {
     Read(ReadToken),
     Failed(PeerId, String),
+    /// Its link has gone, since it has ended.
+    Departed(PeerId),
 }
 
 pub struct Shm {
@@ -71,9 +76,11 @@ impl Shm {
         transport: Self::NAME,
         frame_limit: mailbox::FRAME_LIMIT as u32,
         // Below this, a further frame costs more than overlapping the two copies saves.
-        min_piece: 8 << 10,
+        min_piece: 4 << 10,
         // Past this, waiting for the receive adds a few percent, and spares an unexpected message its third copy.
         eager_limit: 64 << 10,
+        // Far more than is copied during a round trip, since a receiver that is sending too answers late.
+        lead: 256 << 10,
         // The kernel's copy pins page after page, and loses to two copies on two cores at every size.
         reads: Reads::OnStall,
         same_process: false,
@@ -82,6 +89,9 @@ impl Shm {
     /// Only processes that give the same `node` reach each other.
     pub fn open(name: PeerName, node: &str) -> Result<Self, OpenError> {
         let (access, receiver) = Access::open(name, node)?;
+        // Measured now, so that no message waits for it.
+        let machine = rustmx_memory::machine();
+        tracing::info!("{machine}");
         Ok(Self {
             receiver,
             links: PeerTable::default(),
@@ -139,10 +149,20 @@ impl Shm {
         let link = waiting.link(Duration::ZERO).transpose().ok_or(SendError::Full)?;
         self.waiting.remove(&peer);
         match link {
-            Ok(link) => _ = self.links.insert(peer, Box::new(link)),
+            Ok(link) => self.add_link(peer, link),
             Err(why) => self.report(Event::Failed(peer, format!("shm: {why}"))),
         }
         Ok(())
+    }
+
+    fn add_link(&mut self, peer: PeerId, link: Link) {
+        self.receiver.meet(peer, link.mailbox.clone());
+        self.links.insert(peer, Box::new(link));
+    }
+
+    fn drop_link(&mut self, peer: PeerId) {
+        self.links.remove(peer);
+        self.report(Event::Departed(peer));
     }
 
     /// Our link keeps an ended peer's segment alive, so a rank that spawns again and again would use them all up.
@@ -154,7 +174,7 @@ impl Shm {
         let links: Vec<_> = self.links.iter_mut().map(|(peer, link)| (peer, link.lifeline.is_gone())).collect();
         for (peer, gone) in links {
             if gone {
-                self.links.remove(peer);
+                self.drop_link(peer);
             } else {
                 // Waiting as many connects as there are live links makes the sweep O(1) for each.
                 self.connects_to_sweep += 1;
@@ -178,12 +198,13 @@ impl Shm {
             }
             self.receiver.review();
         }
-        if self.events.iter().any(|event| matches!(event, Event::Failed(..))) {
+        if self.events.iter().any(|event| !matches!(event, Event::Read(_))) {
             events += self.receiver.hear_last_words(sink);
         }
         for event in self.events.drain(..) {
             match event {
                 Event::Read(token) => sink.read_finished(token, Ok(())),
+                Event::Departed(peer) => self.receiver.forget(peer),
                 Event::Failed(peer, cause) => sink.peer_failed(peer, cause),
             }
         }
@@ -200,15 +221,18 @@ impl Transport for Shm {
         let approach = self.access.approach(address)?;
         self.release_departed();
         match approach {
-            Approach::Linked(link) => _ = self.links.insert(peer, Box::new(link)),
+            Approach::Linked(link) => self.add_link(peer, link),
             Approach::Waiting(mut waiting) => match waiting.link(PATIENCE)? {
-                Some(link) => _ = self.links.insert(peer, Box::new(link)),
+                Some(link) => self.add_link(peer, link),
                 None => _ = self.waiting.insert(peer, waiting),
             },
         }
         // Copies that take turns cannot overlap, and each ringful would cost two turns.
-        let reads = if self.crowded { Reads::From(Self::LANE.eager_limit) } else { Self::LANE.reads };
-        Ok(Lane { reads, ..Self::LANE })
+        Ok(if self.crowded {
+            Lane { reads: Reads::From(Self::LANE.eager_limit), lead: 0, ..Self::LANE }
+        } else {
+            Self::LANE
+        })
     }
 
     #[inline(always)]
@@ -219,8 +243,8 @@ impl Transport for Shm {
         }
     }
 
-    fn stores(&mut self, to: PeerId) -> Stores {
-        self.links.get_mut(to).map_or(Stores::Cached, |link| link.stores())
+    fn pace(&mut self, to: PeerId) -> Pace {
+        self.links.get_mut(to).map_or_else(Pace::default, |link| link.pace())
     }
 
     #[inline(always)]
@@ -238,7 +262,7 @@ impl Transport for Shm {
         let linked = self.links.get(peer).map(|link| link.lifeline);
         let lifeline = linked.or_else(|| self.waiting.get(&peer).map(|waiting| waiting.lifeline));
         if lifeline.is_none_or(|lifeline| lifeline.is_gone()) {
-            self.links.remove(peer);
+            self.drop_link(peer);
             self.waiting.remove(&peer);
             self.report(Event::Failed(peer, "its process has ended (seen through shm)".into()));
         }

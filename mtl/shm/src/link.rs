@@ -1,12 +1,15 @@
 //! Sends to one peer, through its inbox or a ring of our own.
 
-use rustmx_transport::Stores;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustmx_transport::{Pace, Stores};
 
 use crate::distance::Distance;
 use crate::lifeline::Lifeline;
 use crate::mailbox::{Marker, Producer, Remote};
-use crate::ring::{Full, Kind, Position};
 use crate::single_copy::Process;
+use crate::slots::{Full, Kind};
 
 /// Frames through the inbox before a sender asks for a ring: more than start-up's collectives send to one peer.
 const BUSY: u32 = 16;
@@ -20,20 +23,20 @@ pub struct Link {
     distance: Distance,
     pub process: Process,
     pub lifeline: Lifeline,
-    pub mailbox: Remote,
+    pub mailbox: Arc<Remote>,
 }
 
 struct Lease {
     producer: Producer,
-    /// The data position of the last sample of the distance.
+    /// The producer's pooled bytes at the last sample of the distance.
     sampled: u32,
     ring: u8,
     /// Where the producer stood at the last review.
-    reviewed: Option<Position>,
+    reviewed: Option<u32>,
 }
 
 impl Link {
-    pub fn new(mailbox: Remote, process: Process, lifeline: Lifeline) -> Self {
+    pub fn new(mailbox: Arc<Remote>, process: Process, lifeline: Lifeline) -> Self {
         Self { lease: None, inbox_frames: 0, distance: Distance::default(), process, lifeline, mailbox }
     }
 
@@ -46,16 +49,16 @@ impl Link {
     }
 
     #[inline]
-    pub fn stores(&mut self) -> Stores {
-        if let Some(Lease { producer, sampled, ring, .. }) = &mut self.lease
-            && producer.position().data.wrapping_sub(*sampled) >= SAMPLE_BYTES
-        {
-            *sampled = producer.position().data;
+    pub fn pace(&mut self) -> Pace {
+        let Some(Lease { producer, sampled, .. }) = &mut self.lease else { return self.distance.pace };
+        if producer.pooled_bytes.wrapping_sub(*sampled) >= SAMPLE_BYTES {
+            *sampled = producer.pooled_bytes;
             self.distance.sample(|| producer.refresh_credit());
-            // Only the first ring has room to spare, and a reader of memory does best with one unbroken stream.
-            producer.space_frames(*ring == 0 && self.distance.stores() == Stores::Cached);
+            self.mailbox.pair.suspended.store(!self.distance.answers_in_place(producer.warm_store()), Relaxed);
+            // A reader of memory does best with one unbroken stream.
+            producer.space_frames(producer.writes_warm() || self.distance.pace.stores == Stores::Cached);
         }
-        self.distance.stores()
+        if producer.writes_warm() { Pace { stores: Stores::Cached, ..self.distance.pace } } else { self.distance.pace }
     }
 
     /// Sends through the inbox, and says whether later frames have a ring.

@@ -1,57 +1,94 @@
-//! The memory that a rank receives through: an inbox that any sender may use, and a few rings lent to busy ones.
+//! The memory that a rank receives through: an inbox that any sender may use, and rings lent to busy ones.
 //!
 //! A sender moves to a ring behind a `Join` marker in the inbox, and back behind a `Leave`, so its frames keep their order.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::cell::{AtomicU64, Bytes};
 use crate::inbox;
 use crate::lifeline::Lifeline;
-use crate::ring::{self, Full, Kind, Padded, Slots};
+use crate::pair::{self, Home, MOST_ANSWERING};
+use crate::pool::{Pool, UNITS_PER_WORD};
+use crate::ring::{self, Ring};
+use crate::slots::{self, Full, Kind, Padded, Slots};
 use crate::sysv::Segment;
 
-/// Enough for a window of short messages while the receiver is posting its own.
+/// In the inbox and the first rings: enough for a flood of short messages to go on while the receiver posts its own.
 pub const SLOTS: usize = 512;
+/// In the other rings: two usual windows of messages.
+const FEWER_SLOTS: usize = 128;
+const FIRST_RINGS: usize = 2;
+/// One for each neighbour in a three-dimensional stencil, and two for the collectives.
+pub const RINGS: usize = 28;
+
+/// A piece of 16 KiB and its header. Longer pieces gain nothing. It is also the pool's unit.
+pub const FRAME_LIMIT: usize = (16 << 10) + 64;
 /// Eight of the longest frames, so that neither side of a long copy waits for the other.
-const DATA: usize = 128 << 10;
-/// The first ring's. By the time its lines come round again they have left the reader's own cache, and the sender need
-/// not win them back: that doubles the speed of a rank whose traffic comes from one peer.
-const FIRST_DATA: usize = 1 << 20;
-/// As many as fit beside the inbox in 2 MiB: one for each face of a three-dimensional halo.
-pub const RINGS: usize = 6;
+const INBOX_DATA: usize = 128 << 10;
+/// All that 2 MiB leave room for. The copy is fastest from twice a core's private cache up.
+const POOL_UNITS: usize = 80;
 
-/// A piece of 16 KiB and its header. Longer pieces gain nothing.
-pub const FRAME_LIMIT: usize = DATA / 8 + 64;
+/// Each run costs a cache miss, but an idle sender keeps its last. Senders take the first ring that is free, so these
+/// are long while senders are few.
+const fn longest_run(ring: usize) -> u32 {
+    match ring {
+        0 => UNITS_PER_WORD,
+        1 => 4,
+        2..6 => 2,
+        _ => 1,
+    }
+}
 
-type Ring = ring::Ring<'static, SLOTS>;
+const _: () = {
+    let (mut kept, mut ring) = (MOST_ANSWERING as usize, 0);
+    while ring < RINGS {
+        (kept, ring) = (kept + longest_run(ring) as usize, ring + 1);
+    }
+    assert!(kept + 4 < POOL_UNITS, "idle senders must leave the busy ones room");
+};
+
 // These borrow from a `Mailbox`, and each struct that holds one holds its mailbox too.
-pub type Producer = ring::Producer<'static, SLOTS>;
-pub type Consumer = ring::Consumer<'static, SLOTS>;
+pub type Producer = ring::Producer<'static>;
+pub type Consumer = ring::Consumer<'static>;
+pub type Pair = pair::Pair<'static>;
 pub type Inbox = inbox::Reader<'static, SLOTS>;
+
+#[repr(C, align(128))]
+struct Apart<T>(T);
 
 #[repr(C)]
 struct Layout {
     /// Tells this segment from a stranger's that has the same id in another IPC namespace.
     cookie: Padded,
+    next_unit: AtomicU64,
+    unit_holders: [AtomicU64; POOL_UNITS / UNITS_PER_WORD as usize],
+    /// Only the owner uses these.
+    unit_readers: Apart<[AtomicU64; POOL_UNITS]>,
+    credits: [Padded; RINGS],
     /// For each ring, `FREE`, or `TAKEN` and the lifeline of the sender that has it.
     holders: [AtomicU64; RINGS],
     inbox: Slots<SLOTS>,
-    rings: [Slots<SLOTS>; RINGS],
-    inbox_data: Bytes<DATA>,
-    first_data: Bytes<FIRST_DATA>,
-    other_data: [Bytes<DATA>; RINGS - 1],
+    first_rings: [[ring::Slot; SLOTS]; FIRST_RINGS],
+    other_rings: [[ring::Slot; FEWER_SLOTS]; RINGS - FIRST_RINGS],
+    inbox_data: Bytes<INBOX_DATA>,
+    pool: Bytes<{ POOL_UNITS * FRAME_LIMIT }>,
 }
 
 impl Layout {
-    fn inbox(&'static self) -> Ring {
-        Ring { head: &self.inbox, data: self.inbox_data.area() }
+    fn inbox(&'static self) -> slots::Inbox<'static, SLOTS> {
+        slots::Inbox { head: &self.inbox, data: self.inbox_data.area() }
     }
 
-    fn ring(&'static self, ring: u8) -> Ring {
+    fn pool(&'static self) -> Pool<'static> {
+        Pool { holders: &self.unit_holders, next: &self.next_unit, data: self.pool.area(), unit: FRAME_LIMIT as u32 }
+    }
+
+    fn ring(&'static self, ring: u8) -> Ring<'static> {
         let ring = usize::from(ring);
-        let data = ring.checked_sub(1).map_or(self.first_data.area(), |other| self.other_data[other].area());
-        Ring { head: &self.rings[ring], data }
+        let slots = self.first_rings.get(ring).map_or_else(|| &self.other_rings[ring - FIRST_RINGS][..], |slots| slots);
+        Ring::new(&self.credits[ring].0, slots, self.pool())
     }
 }
 
@@ -130,16 +167,22 @@ impl Own {
         unsafe { Consumer::new(self.mailbox.layout.ring(ring)) }
     }
 
+    pub fn home(&self) -> Home<'static> {
+        Home { pool: self.mailbox.layout.pool(), readers: &self.mailbox.layout.unit_readers.0 }
+    }
+
     pub fn holder(&self, ring: u8) -> Option<Lifeline> {
         let holder = self.mailbox.layout.holders[usize::from(ring)].load(Relaxed);
         (holder != FREE).then(|| Lifeline::from_bits(holder as u32))
     }
 
     /// Frees a drained ring for another sender. It has no consumer if its holder ended before its `Join`.
-    pub fn reclaim(&mut self, ring: u8, consumer: Option<Consumer>) {
-        if let Some(mut consumer) = consumer {
+    pub fn reclaim(&mut self, ring: u8, consumer: Option<&mut Consumer>) {
+        if let Some(consumer) = consumer {
+            consumer.close_run();
             consumer.return_credit();
         }
+        self.mailbox.layout.pool().free_all(ring + 1, |_| true);
         self.mailbox.layout.holders[usize::from(ring)].store(FREE, Release); // Pairs with `Remote::take_ring`.
     }
 }
@@ -154,22 +197,30 @@ pub struct Identity {
 
 /// A sender's side.
 pub struct Remote {
+    pub pair: Pair,
     mailbox: Mailbox,
     identity: Identity,
 }
 
 impl Remote {
     /// `None` if `memory` is somebody else's.
-    pub fn new(memory: Memory, cookie: u64, identity: Identity) -> Option<Self> {
+    pub fn new(memory: Memory, cookie: u64, identity: Identity) -> Option<Arc<Self>> {
         let mailbox = Mailbox::new(memory);
-        (mailbox.layout.cookie.0.load(Relaxed) == cookie).then_some(Self { mailbox, identity })
+        let pair = Pair::new(cookie, mailbox.layout.pool());
+        (mailbox.layout.cookie.0.load(Relaxed) == cookie).then(|| Arc::new(Self { pair, mailbox, identity }))
+    }
+
+    /// # Safety
+    /// Whoever keeps the reference keeps a count of `self` beside it.
+    pub unsafe fn lend_pair(self: &Arc<Self>) -> &'static Pair {
+        // SAFETY: the caller's promise.
+        unsafe { &*std::ptr::from_ref(&self.pair) }
     }
 
     #[inline]
     pub fn push(&self, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
         let Identity { name, lifeline } = self.identity;
-        // SAFETY: no `Producer` is ever made of an inbox.
-        unsafe { inbox::push(self.mailbox.layout.inbox(), (name, lifeline.bits()), kind, len, fill) }
+        inbox::push(self.mailbox.layout.inbox(), (name, lifeline.bits()), kind, len, fill)
     }
 
     pub fn mark(&self, marker: Marker) -> Result<(), Full> {
@@ -193,14 +244,15 @@ impl Remote {
     }
 
     /// Takes a free ring, if there is one and the inbox has room to say so.
-    pub fn join(&self) -> Option<(u8, Producer)> {
+    pub fn join(self: &Arc<Self>) -> Option<(u8, Producer)> {
         let layout = self.mailbox.layout;
         let ring = self.take_ring()?;
         if self.mark(Marker::Join(ring)).is_err() {
             layout.holders[usize::from(ring)].store(FREE, Release);
             return None;
         }
-        // SAFETY: we are the ring's one holder, and it was freed only after all credit was returned.
-        Some((ring, unsafe { Producer::new(layout.ring(ring)) }))
+        // SAFETY: we are the ring's one holder, and it was freed only after all credit was returned. Its
+        // link keeps the producer beside us.
+        Some((ring, unsafe { Producer::new(layout.ring(ring), self.lend_pair(), ring + 1, longest_run(ring.into())) }))
     }
 }

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustmx_transport::{PeerId, PeerName, Polling, Sink};
+use rustmx_transport::{PeerId, PeerName, PeerTable, Polling, Sink};
 
 use crate::lifeline::Lifeline;
-use crate::mailbox::{Consumer, Marker, Own, RINGS, SLOTS};
-use crate::ring::{Kind, Position};
+use crate::mailbox::{Consumer, Marker, Own, RINGS, Remote, SLOTS};
+use crate::slots::Kind;
 
 /// Frames from one ring in one poll: a usual window of sends, yet no sender keeps the others waiting long.
 const BATCH: usize = 64;
@@ -28,17 +28,22 @@ enum Which {
 
 struct Tenant {
     consumer: Consumer,
+    /// Keeps what the consumer's pair borrows.
+    _theirs: Option<Arc<Remote>>,
     peer: PeerId,
+    name: PeerName,
     ring: (Which, u8),
     /// Where the consumer stood at the last review.
-    reviewed: Option<Position>,
+    reviewed: Option<u32>,
 }
 
 pub struct Receiver {
-    /// A poll prefetches their next frames.
-    awake: Vec<Tenant>,
-    /// A poll only reads their next stamps.
-    quiet: Vec<Tenant>,
+    /// By name, which is the order in which programs mostly receive from their neighbours.
+    tenants: Vec<Tenant>,
+    /// The tenant at which the next poll starts.
+    next: usize,
+    /// The mailboxes of the peers that we send to, since their answers may lie there.
+    theirs: PeerTable<Arc<Remote>>,
     inbox_frames: usize,
     next_sweep: Instant,
     first: Own,
@@ -53,11 +58,20 @@ fn is_dead(lifeline: u32) -> bool {
 
 impl Receiver {
     pub fn new(first: Own, second: Option<Own>, second_given: Arc<AtomicBool>) -> Self {
-        let [awake, quiet] = [(); 2].map(|()| Vec::with_capacity(2 * RINGS));
-        Self { awake, quiet, inbox_frames: 0, next_sweep: Instant::now(), first, second, second_given }
+        Self {
+            tenants: Vec::new(),
+            next: 0,
+            theirs: PeerTable::default(),
+            inbox_frames: 0,
+            next_sweep: Instant::now(),
+            first,
+            second,
+            second_given,
+        }
     }
 
-    /// Looks at every inbox and ring.
+    /// Looks at every inbox, and at every ring unless the sink has had enough. The next poll then goes on from there,
+    /// so senders that take turns are each found at the first look.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
         let mut frames = 0;
@@ -67,32 +81,56 @@ impl Receiver {
         if self.second_given.load(Relaxed) && self.second.as_ref().is_some_and(|second| second.inbox.has_news()) {
             frames += self.serve_inbox(Which::Second, sink);
         }
-        if !self.quiet.is_empty() && self.quiet.iter().any(|tenant| tenant.consumer.has_frame()) {
-            self.wake();
+        if let [tenant] = &mut self.tenants[..] {
+            return frames + tenant.visit(sink).0;
         }
-        for tenant in &mut self.awake {
-            tenant.consumer.prefetch_expected();
-            if tenant.consumer.has_frame() {
-                frames += tenant.drain(sink);
+        let (last, first) = self.tenants.split_at_mut(self.next);
+        let (mut place, count) = (last.len(), last.len() + first.len());
+        for tenants in [first, last] {
+            for tenant in tenants {
+                place += 1;
+                let (found, polling) = tenant.visit(sink);
+                frames += found;
+                if polling == Polling::Stop {
+                    self.next = if place >= count { place - count } else { place };
+                    return frames;
+                }
             }
         }
         frames
     }
 
-    #[cold]
-    fn wake(&mut self) {
-        self.awake.extend(self.quiet.extract_if(.., |tenant| tenant.consumer.has_frame()));
-    }
-
     /// Stops prefetching for the tenants that have sent nothing since the last review, and clears dead senders' claims.
     pub fn review(&mut self) {
-        self.quiet.extend(self.awake.extract_if(.., |tenant| {
-            let position = Some(tenant.consumer.position());
-            std::mem::replace(&mut tenant.reviewed, position) == position
-        }));
+        for Tenant { consumer, reviewed, .. } in &mut self.tenants {
+            if reviewed.replace(consumer.position()) == Some(consumer.position()) {
+                consumer.expect_nothing();
+            }
+        }
         for &which in self.in_use() {
             self.mailbox(which).inbox.forget_dead(is_dead);
         }
+    }
+
+    /// We are about to send to `peer`, whose mailbox this is.
+    pub fn meet(&mut self, peer: PeerId, theirs: Arc<Remote>) {
+        self.theirs.insert(peer, theirs);
+        self.pair_up(peer);
+    }
+
+    #[allow(unsafe_code)]
+    fn pair_up(&mut self, peer: PeerId) {
+        let Some(theirs) = self.theirs.get(peer).cloned() else { return };
+        let Some(place) = self.tenants.iter().position(|tenant| tenant.peer == peer) else { return };
+        theirs.pair.home.get_or_init(|| self.mailbox(self.tenants[place].ring.0).home());
+        // SAFETY: the tenant keeps both.
+        self.tenants[place].consumer.pair = Some(unsafe { theirs.lend_pair() });
+        self.tenants[place]._theirs = Some(theirs);
+    }
+
+    /// `peer` has ended, and its last frames have been delivered.
+    pub fn forget(&mut self, peer: PeerId) {
+        self.theirs.remove(peer).inspect(|theirs| theirs.pair.take_back());
     }
 
     fn in_use(&self) -> &'static [Which] {
@@ -122,10 +160,11 @@ impl Receiver {
         let mut batch = Batch::default();
         while batch.is_open() {
             let popped = self.mailbox(which).inbox.pop(is_dead, |frame| {
-                let peer = sink.identify(PeerName(frame.sender()));
+                let name = PeerName(frame.sender());
+                let peer = sink.identify(name);
                 if frame.kind == Kind::Marker {
                     batch.add(0, Polling::Continue);
-                    return Some((peer, Marker::decode(frame.bytes)));
+                    return Some(((peer, name), Marker::decode(frame.bytes)));
                 }
                 batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes));
                 None
@@ -140,13 +179,15 @@ impl Receiver {
     }
 
     #[cold]
-    fn obey(&mut self, which: Which, peer: PeerId, marker: Option<Marker>, sink: &mut impl Sink) {
+    fn obey(&mut self, which: Which, (peer, name): (PeerId, PeerName), marker: Option<Marker>, sink: &mut impl Sink) {
         let ring = marker.map(|(Marker::Join(ring) | Marker::Leave(ring))| (which, ring));
-        let tenant = self.awake.iter().chain(&self.quiet).find(|tenant| Some(tenant.ring) == ring);
+        let tenant = self.tenants.iter().find(|tenant| Some(tenant.ring) == ring);
         match (marker, tenant.map(|tenant| tenant.peer)) {
             (Some(Marker::Join(ring)), None) => {
                 let consumer = self.mailbox(which).consumer(ring);
-                self.awake.push(Tenant { consumer, peer, ring: (which, ring), reviewed: None });
+                self.tenants.push(Tenant { consumer, _theirs: None, peer, name, ring: (which, ring), reviewed: None });
+                self.tenants.sort_by_key(|tenant| tenant.name);
+                self.pair_up(peer);
             }
             (Some(Marker::Leave(ring)), Some(tenant)) if tenant == peer => _ = self.reclaim((which, ring), sink),
             _ => sink.peer_failed(peer, "it wrote a malformed marker to shared memory".into()),
@@ -155,11 +196,10 @@ impl Receiver {
 
     /// Delivers what is left in a ring whose holder will write no more, and frees it.
     fn reclaim(&mut self, ring: (Which, u8), sink: &mut impl Sink) -> usize {
-        let mut tenant = [&mut self.awake, &mut self.quiet]
-            .into_iter()
-            .find_map(|tenants| tenants.extract_if(.., |tenant| tenant.ring == ring).next());
-        let frames = tenant.as_mut().map_or(0, |tenant| exhaust(|| tenant.drain(sink)));
-        self.mailbox(ring.0).reclaim(ring.1, tenant.map(|tenant| tenant.consumer));
+        self.next = 0;
+        let mut tenant = self.tenants.extract_if(.., |tenant| tenant.ring == ring).next();
+        let frames = tenant.as_mut().map_or(0, |tenant| exhaust(|| tenant.drain(sink).0));
+        self.mailbox(ring.0).reclaim(ring.1, tenant.as_mut().map(|tenant| &mut tenant.consumer));
         frames
     }
 
@@ -203,11 +243,18 @@ fn exhaust(mut drain: impl FnMut() -> usize) -> usize {
 }
 
 impl Tenant {
+    #[inline(always)]
+    fn visit(&mut self, sink: &mut impl Sink) -> (usize, Polling) {
+        self.consumer.prefetch_expected();
+        if self.consumer.has_frame() { self.drain(sink) } else { (0, Polling::Continue) }
+    }
+
+    /// Also says whether the sink wants more.
     #[inline(never)]
-    fn drain(&mut self, sink: &mut impl Sink) -> usize {
+    fn drain(&mut self, sink: &mut impl Sink) -> (usize, Polling) {
         let peer = self.peer;
         let mut frames = 0;
-        while let Some(polling) = self.consumer.pop_inline(
+        while let Some(polling) = self.consumer.pop_tiny(
             #[inline(always)]
             |frame| sink.frame(peer, frame),
         ) {
@@ -215,23 +262,24 @@ impl Tenant {
             if polling == Polling::Stop || frames == BATCH {
                 // An answer is often followed by a message, whose slot can travel while the caller is busy.
                 self.consumer.prefetch_next();
-                return frames;
+                return (frames, polling);
             }
             self.consumer.prefetch(frames);
         }
-        if self.consumer.has_frame() { frames + self.drain_long(sink) } else { frames }
+        if self.consumer.has_frame() { self.drain_long(frames, sink) } else { (frames, Polling::Continue) }
     }
 
     #[inline(never)]
-    fn drain_long(&mut self, sink: &mut impl Sink) -> usize {
-        let peer = self.peer;
-        let mut batch = Batch::default();
-        while self.consumer.pop(|frame| batch.add(frame.bytes.len(), sink.frame(peer, frame.bytes))).is_some()
-            && batch.is_open()
-        {
+    fn drain_long(&mut self, earlier: usize, sink: &mut impl Sink) -> (usize, Polling) {
+        let (peer, mut batch) = (self.peer, Batch::default());
+        while let Some((len, polling)) = self.consumer.pop(|frame| (frame.len(), sink.frame(peer, frame))) {
+            batch.add(len, polling);
+            if !batch.is_open() {
+                return (earlier + batch.frames, polling);
+            }
             self.consumer.prefetch(batch.frames);
         }
-        batch.frames
+        (earlier + batch.frames, Polling::Continue)
     }
 }
 

@@ -1,227 +1,141 @@
-//! A lock-free queue of frames with one consumer and one producer. `inbox` puts many producers on the same memory.
+//! A lock-free queue of frames with one producer and one consumer. Zeroed memory is an empty ring.
 //!
-//! Each frame has a slot of one cache line, whose stamp publishes it, so a short frame costs one line's journey.
-//! A longer frame's bytes lie in the data area. Positions count for ever and wrap at 2^32.
-//! Zeroed memory is an empty ring.
+//! Each frame has a slot of two cache lines, whose stamp publishes it. The shortest frames use only the first line, and
+//! a long frame's bytes lie in the pool. Positions count for ever and wrap at 2^32.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read};
+use crate::pair::Pair;
+use crate::pool::{Pool, Run};
+use crate::slots::{Full, PREFETCHED_BYTES, shuffle};
 
-const LINE: u32 = 64;
-/// The longest frame that fits in its slot.
-pub const INLINE: usize = rustmx_transport::TINY_FRAME;
+const LINE: usize = 64;
+/// The longest frame that fits in its slot, and in the slot's first line.
+pub const INLINE: usize = 112;
+const FIRST_LINE: usize = 52;
 /// Slots that a producer wins back from the consumer's cache at a time: about as many misses as a core can have under way.
 const RECLAIMED: u32 = 32;
 /// Slots that a consumer with a backlog fetches ahead. Further, it would take those that the producer is about to write.
 const READ_AHEAD: u32 = 4;
-/// Of a long frame, asked for at once, so that its lines travel together while its header is being matched.
-const PREFETCHED_BYTES: usize = 1024;
 /// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
 const EXPECTED_BYTES: usize = 512;
 /// A core that copies a frame prefetches about this far past its end, and so would take the lines of the next from
 /// the core that is about to write them.
 const SPACING: u32 = 1024;
 /// A shorter frame's copy starts no such prefetch, and a longer one hides it.
-const SPACED: std::ops::Range<usize> = 1024..9 << 10;
+const SPACED: Range<usize> = 1024..9 << 10;
 /// A frame this long takes as long to copy as the next one's slot takes to come.
-const SLOT_TIME_BYTES: usize = 4096;
-/// Data read between returns of credit, at most.
-const CREDIT_BYTES: u32 = 64 << 10;
-/// Set in a published length: the frame is the transport's own.
-const MARKER: u32 = 1 << 31;
-/// Set in a published length: the slot holds the frame's extent in the data area.
-const OUTSIDE: u32 = 1 << 30;
+const SLOT_TIME_BYTES: usize = 2048;
+/// Set in a published length: the slot holds the frame's place in the pool.
+const OUTSIDE: u32 = 1 << 31;
+/// Set beside a frame's run: it is the last there.
+const CLOSES: u32 = 1 << 31;
 
-/// Alone in a pair of lines, since processors fetch them in pairs.
 #[repr(C, align(128))]
-pub struct Padded(pub AtomicU64);
-
-#[repr(C, align(64))]
 pub struct Slot {
-    /// Its position plus one in the low half, and the frame's length and flags in the high; or, in an inbox, a claim.
+    /// Its position plus one in the low half, and the frame's length in the high.
     pub stamp: AtomicU64,
-    /// Read only in an inbox.
-    pub sender: AtomicU64,
+    /// Stored to only so that the producer's core owns the first line.
+    pub first_touch: AtomicU32,
     pub body: Bytes<INLINE>,
-}
-
-/// All of a ring but its data. `SLOTS` is a power of two.
-#[repr(C)]
-pub struct Slots<const SLOTS: usize> {
-    /// What the consumer has left behind, published in batches.
-    pub credit: Padded,
-    /// What producers have reserved, in an inbox.
-    pub reserved: Padded,
-    pub slots: [Slot; SLOTS],
+    pub second_touch: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
-pub struct Ring<'a, const SLOTS: usize> {
-    pub head: &'a Slots<SLOTS>,
-    /// Its length is a power of two, and at least four times the longest frame's.
-    pub data: Area<'a>,
+pub struct Ring<'a> {
+    /// The position that the consumer has reached, published in batches.
+    credit: &'a AtomicU64,
+    /// Not a slice, whose length would cost the short path a check.
+    slots: *const Slot,
+    mask: u32,
+    pool: Pool<'a>,
+    borrow: PhantomData<&'a [Slot]>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Position {
-    pub slot: u32,
-    pub data: u32,
-}
+// SAFETY: it is made of shared references to atomics and cells.
+unsafe impl Send for Ring<'_> {}
 
-impl Position {
-    pub fn from_bits(bits: u64) -> Self {
-        Self { slot: bits as u32, data: (bits >> 32) as u32 }
-    }
-
-    pub fn bits(self) -> u64 {
-        u64::from(self.data) << 32 | u64::from(self.slot)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Frame,
-    Marker,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Full;
-
-/// Room for one frame.
-#[derive(Clone, Copy)]
-pub struct Place {
-    slot: u32,
-    inline: bool,
-    data_start: u32,
-    pub end: Position,
-}
-
-impl<'a, const SLOTS: usize> Ring<'a, SLOTS> {
-    #[inline(always)]
-    pub fn slot(&self, position: u32) -> &'a Slot {
-        // Shuffled, or the processor would prefetch for the consumer the very slots that the producer is about to write.
-        // With an even and an odd factor, this visits every slot once in each lap.
-        &self.head.slots[position.wrapping_mul(position.wrapping_mul(74).wrapping_add(201)) as usize % SLOTS]
-    }
-
-    fn offset(&self, position: u32) -> usize {
-        (position & (self.data.len() - 1)) as usize
+impl<'a> Ring<'a> {
+    pub fn new(credit: &'a AtomicU64, slots: &'a [Slot], pool: Pool<'a>) -> Self {
+        assert!(slots.len().is_power_of_two());
+        Self { credit, slots: slots.as_ptr(), mask: slots.len() as u32 - 1, pool, borrow: PhantomData }
     }
 
     #[inline(always)]
-    pub fn place(&self, head: Position, len: usize, spacing: u32) -> Place {
-        let slot = head.slot.wrapping_add(1);
-        if len <= INLINE {
-            return Place { slot: head.slot, inline: true, data_start: head.data, end: Position { slot, ..head } };
-        }
-        assert!(len <= self.data.len() as usize / 4, "a frame of {len} bytes is past the lane's limit");
-        let room = (len as u32).next_multiple_of(LINE) + if SPACED.contains(&len) { spacing } else { 0 };
-        let to_wrap = self.data.len() - self.offset(head.data) as u32;
-        let data = head.data.wrapping_add(room + if room > to_wrap { to_wrap } else { 0 });
-        // A frame ends on a line, so that the usual payload, a multiple of 64 behind a header, is whole lines.
-        Place {
-            slot: head.slot,
-            inline: false,
-            data_start: data.wrapping_sub(len as u32),
-            end: Position { slot, data },
-        }
+    fn slot(&self, position: u32) -> &'a Slot {
+        // SAFETY: the mask keeps within the slice that `new` was lent.
+        unsafe { &*self.slots.add((shuffle(position) & self.mask) as usize) }
     }
 
-    pub fn fits(&self, place: Place, credit: Position) -> bool {
-        place.slot.wrapping_sub(credit.slot) < SLOTS as u32
-            && (place.inline || place.end.data.wrapping_sub(credit.data) <= self.data.len())
-    }
-
-    pub fn credit(&self) -> Position {
-        Position::from_bits(self.head.credit.0.load(Acquire)) // Pairs with `set_credit`.
-    }
-
-    /// # Safety
-    /// `place` was made for `len`, is the caller's alone, and fits the credit.
-    #[inline(always)]
-    pub unsafe fn publish(&self, place: Place, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) {
-        let slot = self.slot(place.slot);
-        let mut flags = if kind == Kind::Marker { MARKER } else { 0 };
-        // SAFETY: the credit shows that the consumer has left the slot and the data, and `place` keeps both in bounds.
-        let written = unsafe {
-            if len <= INLINE {
-                slot.body.area().write(0..len, fill)
-            } else {
-                let start = self.offset(place.data_start);
-                let written = self.data.write(start..start + len, fill);
-                let extent = u64::from(place.end.data) << 32 | u64::from(place.data_start);
-                slot.body.area().write(0..8, |body| body.copy_from_slice(&extent.to_ne_bytes()));
-                flags |= OUTSIDE;
-                written
-            }
-        };
-        let stamp = u64::from(written as u32 | flags) << 32 | u64::from(place.end.slot);
-        slot.stamp.store(stamp, Release); // Pairs with `Consumer::pop`.
-    }
-
-    /// Lends a published frame to `reader`. If it lies in the data area, `outside` first hears its length and its end.
-    ///
-    /// # Safety
-    /// `stamp` publishes the frame and was acquired from `slot`, whose credit has not been returned since.
-    #[inline(always)]
-    pub unsafe fn lend<R>(
-        &self,
-        (slot, stamp): (&Slot, u64),
-        outside: impl FnOnce(usize, u32),
-        reader: impl FnOnce(Popped) -> R,
-    ) -> R {
-        let flagged = (stamp >> 32) as u32;
-        let kind = if flagged & MARKER == 0 { Kind::Frame } else { Kind::Marker };
-        let len = (flagged & !(MARKER | OUTSIDE)) as usize;
-        let (area, range) = if flagged & !MARKER <= INLINE as u32 {
-            (slot.body.area(), 0..len)
-        } else {
-            // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
-            let extent = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
-            let start = self.offset(extent as u32);
-            for line in (0..len.min(PREFETCHED_BYTES)).step_by(64) {
-                prefetch_to_read(self.data.address(start + line));
-            }
-            if len >= SLOT_TIME_BYTES {
-                prefetch_to_read(self.slot(stamp as u32));
-            }
-            outside(len, (extent >> 32) as u32);
-            (self.data, start..if len <= self.data.len() as usize - start { start + len } else { start })
-        };
-        // SAFETY: as above, for the data too; and the range was checked against its area.
-        unsafe { area.read(range, |bytes| reader(Popped { kind, bytes, slot })) }
-    }
-
-    /// Data read between returns of credit. Whatever is not returned leaves room for any frame.
-    pub fn credit_bytes(&self) -> u32 {
-        CREDIT_BYTES.min(self.data.len() / 8)
-    }
-
-    pub fn set_credit(&self, credit: Position) {
-        self.head.credit.0.store(credit.bits(), Release); // Pairs with `credit`.
+    fn credit(&self) -> u32 {
+        self.credit.load(Acquire) as u32 // Pairs with `Consumer::return_credit`.
     }
 }
 
-/// The only sender into a ring. It needs no atomic read-modify-write.
-pub struct Producer<'a, const SLOTS: usize> {
-    ring: Ring<'a, SLOTS>,
-    head: Position,
-    credit: Position,
+/// The only sender into a ring. It needs an atomic read-modify-write only to take a run of the pool.
+pub struct Producer<'a> {
+    ring: Ring<'a>,
+    head: u32,
+    /// The first position that has no credit.
+    limit: u32,
+    /// Who we are to the pool, and the most units that we take at a time.
+    tenancy: (u8, u32),
+    pair: &'a Pair<'a>,
+    run: Run,
+    /// That of the run's pool.
+    data: Area<'a>,
+    /// We have read the run, just before taking it.
+    is_warm: bool,
+    /// What is left of the run.
+    room: Range<u32>,
     spacing: u32,
+    /// All that has gone through the pool.
+    pub pooled_bytes: u32,
 }
 
-impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
+impl<'a> Producer<'a> {
     /// # Safety
     /// Nobody else sends into the ring while this lives, and its consumer has returned all credit.
-    pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
-        let credit = ring.credit();
-        Self { ring, head: credit, credit, spacing: 0 }
+    pub unsafe fn new(ring: Ring<'a>, pair: &'a Pair<'a>, holder: u8, longest_run: u32) -> Self {
+        let (head, tenancy) = (ring.credit(), (holder, longest_run));
+        let (run, data) = (Run::default(), ring.pool.data);
+        Self {
+            ring,
+            head,
+            limit: head,
+            tenancy,
+            pair,
+            run,
+            data,
+            is_warm: false,
+            room: 0..0,
+            spacing: 0,
+            pooled_bytes: 0,
+        }
     }
 
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> u32 {
         self.head
+    }
+
+    /// Whether the next long frames are likely to go to lines that we have just read.
+    pub fn writes_warm(&self) -> bool {
+        (self.is_warm && !self.room.is_empty()) || self.pair.has_warm_run()
+    }
+
+    /// A function that stores to a line that we have read, and waits until the line is ours.
+    pub fn warm_store(&mut self) -> Option<impl FnOnce()> {
+        let (data, start) = (self.data, self.room.start as usize + self.room.len() / 2);
+        (self.is_warm && !self.room.is_empty()).then_some(move || {
+            // SAFETY: the byte lies in the unused part of a run that we hold, and we stay borrowed.
+            unsafe { data.write(start..start + 1, |byte| byte[0] = 0) };
+            std::sync::atomic::fence(SeqCst);
+        })
     }
 
     /// Leaves room between frames of middling length, or not.
@@ -231,98 +145,129 @@ impl<'a, const SLOTS: usize> Producer<'a, SLOTS> {
 
     /// Loads the credit, and says whether the consumer has returned more.
     pub fn refresh_credit(&mut self) -> bool {
-        let credit = self.ring.credit();
-        std::mem::replace(&mut self.credit, credit) != credit
+        let limit = self.ring.credit().wrapping_add(self.ring.mask + 1);
+        std::mem::replace(&mut self.limit, limit) != limit
     }
 
     #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), Full> {
-        let place = self.ring.place(self.head, len, self.spacing);
-        if !self.ring.fits(place, self.credit) {
-            self.refresh_credit();
-            if !self.ring.fits(place, self.credit) {
-                return Err(Full);
+        if self.head == self.limit && !self.refresh_credit() {
+            return Err(Full);
+        }
+        let (slot, next) = (self.ring.slot(self.head), self.head.wrapping_add(1));
+        // SAFETY: we are the only producer, the credit shows that the consumer has left the slot, and `place` gives
+        // bytes of a run that we hold.
+        let published = unsafe {
+            if len <= INLINE {
+                slot.body.area().write(0..len, fill) as u32
+            } else {
+                let start = self.place(len)?;
+                let written = self.data.write(start..start + len, fill);
+                let place = u64::from(self.run.0 | if self.room.is_empty() { CLOSES } else { 0 }) << 32 | start as u64;
+                slot.body.area().write(0..8, |body| body.copy_from_slice(&place.to_ne_bytes()));
+                written as u32 | OUTSIDE
             }
+        };
+        self.head = next;
+        slot.stamp.store(u64::from(published) << 32 | u64::from(next), Release); // Pairs with `Consumer::pop`.
+        if next.is_multiple_of(RECLAIMED) {
+            self.reclaim_slots(len > FIRST_LINE && len <= INLINE);
         }
-        self.head = place.end;
-        // SAFETY: we are the only producer, and the place fits the credit.
-        unsafe { self.ring.publish(place, Kind::Frame, len, fill) };
-        if place.slot.is_multiple_of(RECLAIMED) {
-            self.reclaim_slots();
+        Ok(())
+    }
+
+    /// A frame ends on a line, so that the usual payload, a multiple of 64 behind a header, is whole lines.
+    #[inline(always)]
+    fn place(&mut self, len: usize) -> Result<usize, Full> {
+        if len > self.room.len() {
+            self.take_run(len)?;
         }
+        let end = self.room.start + len.next_multiple_of(LINE) as u32;
+        self.room.start = end + if SPACED.contains(&len) { self.spacing } else { 0 };
+        // The next frame is likely to be as long, and the sooner that a run is closed, the sooner it can carry answers.
+        if self.room.len() < len {
+            self.room = 0..0;
+        }
+        self.pooled_bytes = self.pooled_bytes.wrapping_add(len as u32);
+        Ok(end as usize - len)
+    }
+
+    #[inline(never)]
+    fn take_run(&mut self, len: usize) -> Result<(), Full> {
+        assert!(len <= self.ring.pool.unit as usize, "a frame of {len} bytes is past the lane's limit");
+        let (holder, most) = self.tenancy;
+        let warm = self.pair.take_warm_run(holder, most);
+        let (run, pool) = warm.or_else(|| Some((self.ring.pool.take(holder, most)?, self.ring.pool))).ok_or(Full)?;
+        (self.run, self.data, self.room, self.is_warm) = (run, pool.data, pool.bytes(run), warm.is_some());
         Ok(())
     }
 
     /// A store that must win its line back holds up all stores behind it, so one miss for each frame would set the
     /// rate. Stores in a row miss together. A prefetch will not do: it leaves alone a line that we still share.
     #[inline(always)]
-    fn reclaim_slots(&self) {
+    fn reclaim_slots(&self, both_lines: bool) {
         // The consumer is watching the next slot, and would only take it again.
-        let (ring, first) = (self.ring, self.head.slot.wrapping_add(1));
-        for ahead in 0..RECLAIMED.min(SLOTS as u32) {
-            ring.slot(first.wrapping_add(ahead)).sender.store(0, Relaxed);
+        let (ring, first) = (self.ring, self.head.wrapping_add(1));
+        for slot in (0..RECLAIMED).map(|ahead| ring.slot(first.wrapping_add(ahead))) {
+            slot.first_touch.store(0, Relaxed);
+            if both_lines {
+                slot.second_touch.store(0, Relaxed);
+            }
         }
     }
 }
 
-/// A frame, lent until the consumer moves on.
-pub struct Popped<'a> {
-    pub kind: Kind,
-    /// Empty if the slot pointed outside the ring.
-    pub bytes: &'a [u8],
+pub struct Consumer<'a> {
+    ring: Ring<'a>,
+    /// The stamp that publishes the next frame: its position plus one.
+    awaited: u32,
     slot: &'a Slot,
-}
-
-impl Popped<'_> {
-    pub fn sender(&self) -> u64 {
-        self.slot.sender.load(Relaxed)
-    }
-}
-
-pub struct Consumer<'a, const SLOTS: usize> {
-    ring: Ring<'a, SLOTS>,
-    tail: Position,
-    /// The tail's.
-    slot: &'a Slot,
-    /// Each return of credit takes a line from the producer, so it waits until the tail reaches this slot.
+    /// Each return of credit takes a line from the producer, so it waits until this stamp is awaited.
     credit_due: u32,
-    returned_data: u32,
-    /// Data bytes that the next frame is likely to have.
-    expected: u32,
+    /// That of the last long frame, which the producer may still be filling.
+    run: Run,
+    /// Present if we send to the producer too. Otherwise it has nothing to answer in.
+    pub pair: Option<&'a Pair<'a>>,
+    /// The addresses, beyond the slot's first line, that the next frame is likely to have.
+    expected: Range<usize>,
 }
 
-impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
-    pub const BATCH: u32 = (SLOTS as u32).div_ceil(4);
-
+impl<'a> Consumer<'a> {
     /// # Safety
     /// Nobody else consumes from the ring while this lives, and the last who did returned all credit.
-    pub unsafe fn new(ring: Ring<'a, SLOTS>) -> Self {
-        let tail = ring.credit();
+    pub unsafe fn new(ring: Ring<'a>) -> Self {
+        let (tail, run) = (ring.credit(), Run::default());
+        let awaited = tail.wrapping_add(1);
         Self {
             ring,
-            tail,
-            slot: ring.slot(tail.slot),
-            credit_due: tail.slot.wrapping_add(Self::BATCH),
-            returned_data: tail.data,
-            expected: 0,
+            awaited,
+            slot: ring.slot(tail),
+            credit_due: awaited.wrapping_add(1),
+            run,
+            pair: None,
+            expected: 0..0,
         }
     }
 
-    pub fn position(&self) -> Position {
-        self.tail
+    pub fn position(&self) -> u32 {
+        self.awaited.wrapping_sub(1)
     }
 
     #[inline(always)]
     pub fn prefetch_expected(&self) {
-        let mut line = 0;
-        while line < self.expected {
-            prefetch_to_read(self.ring.data.address(self.ring.offset(self.tail.data.wrapping_add(line))));
+        let mut line = self.expected.start;
+        while line < self.expected.end {
+            prefetch_to_read(std::ptr::without_provenance::<u8>(line));
             line += LINE;
         }
     }
 
+    pub fn expect_nothing(&mut self) {
+        self.expected.end = 0;
+    }
+
     pub fn has_frame(&self) -> bool {
-        self.slot.stamp.load(Relaxed) as u32 == self.tail.slot.wrapping_add(1)
+        self.slot.stamp.load(Relaxed) as u32 == self.awaited
     }
 
     #[inline(always)]
@@ -333,7 +278,13 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
     /// Fetches slots ahead of need, once `taken` frames in a row show that there is a backlog.
     #[inline(always)]
     pub fn prefetch(&self, taken: usize) {
-        let fetch = |ahead| prefetch_to_read(self.ring.slot(self.tail.slot.wrapping_add(ahead)));
+        let fetch = |ahead| {
+            let slot = self.ring.slot(self.position().wrapping_add(ahead));
+            prefetch_to_read(slot);
+            if self.expected.end == self.expected.start + 1 {
+                prefetch_to_read(&slot.second_touch);
+            }
+        };
         match taken {
             0 | 1 => {}
             2 => (1..=READ_AHEAD).for_each(fetch),
@@ -341,54 +292,91 @@ impl<'a, const SLOTS: usize> Consumer<'a, SLOTS> {
         }
     }
 
-    /// Like `pop`, but only for a frame that lies in its slot.
+    /// Like `pop`, but only for a frame that lies in its slot's first line.
     #[inline(always)]
-    pub fn pop_inline<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    pub fn pop_tiny<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let slot = self.slot;
-        let stamp = slot.stamp.load(Acquire); // Pairs with `Ring::publish`.
+        let stamp = slot.stamp.load(Acquire); // Pairs with `Producer::push`.
         let len = (stamp >> 32) as usize;
-        if stamp as u32 != self.tail.slot.wrapping_add(1) || len > INLINE {
+        if stamp as u32 != self.awaited || len > FIRST_LINE {
             return None;
         }
-        self.expected = 0;
+        self.expect_nothing();
         // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
         let result = unsafe { slot.body.area().read(0..len, reader) };
         self.advance();
         Some(result)
     }
 
+    /// Lends the next frame to `reader`. It is empty if its slot points outside the pool.
     #[inline(always)]
-    pub fn pop<R>(&mut self, reader: impl FnOnce(Popped) -> R) -> Option<R> {
+    pub fn pop<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let slot = self.slot;
-        let stamp = slot.stamp.load(Acquire); // Pairs with `Ring::publish`.
-        if stamp as u32 != self.tail.slot.wrapping_add(1) {
+        let stamp = slot.stamp.load(Acquire); // Pairs with `Producer::push`.
+        if stamp as u32 != self.awaited {
             return None;
         }
-        self.expected = 0;
-        let outside = |len, end: u32| {
-            self.tail.data = end;
-            self.expected = if len < EXPECTED_BYTES { len as u32 } else { 0 };
-            if end.wrapping_sub(self.returned_data) >= self.ring.credit_bytes() {
-                self.credit_due = stamp as u32;
+        let (len, next, mut closes) = ((stamp >> 32) as usize, self.ring.slot(self.awaited), false);
+        let (area, range) = if len <= INLINE {
+            prefetch_to_read(&slot.second_touch);
+            let line = (&raw const next.second_touch).addr();
+            self.expected = line..line + usize::from(len > FIRST_LINE);
+            (slot.body.area(), 0..len)
+        } else {
+            // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
+            let place = unsafe { slot.body.area().read(0..8, |body| u64::from_ne_bytes(body.try_into().expect("8"))) };
+            let (start, len) = (place as u32 as usize, len & !(OUTSIDE as usize));
+            let run = Run((place >> 32) as u32 & !CLOSES);
+            closes = (place >> 32) as u32 & CLOSES != 0;
+            let data = self.pool_of(run).data;
+            (0..len.min(PREFETCHED_BYTES)).step_by(LINE).for_each(|line| prefetch_to_read(data.address(start + line)));
+            if len >= SLOT_TIME_BYTES {
+                prefetch_to_read(next);
             }
+            let end = data.address(start + len).addr();
+            self.expected = end..end + if len < EXPECTED_BYTES { len } else { 0 };
+            if run != self.run {
+                self.close_run();
+                self.run = run;
+            }
+            (data, if start + len <= data.len() as usize { start..start + len } else { 0..0 })
         };
-        // SAFETY: the stamp publishes the tail, which lies past all credit.
-        let result = unsafe { self.ring.lend((slot, stamp), outside, reader) };
+        // SAFETY: as above, and the run is freed only after its last frame. The range has been checked.
+        let result = unsafe { area.read(range, reader) };
         self.advance();
+        if closes {
+            self.close_run();
+        }
         Some(result)
+    }
+
+    fn pool_of(&self, run: Run) -> &Pool<'a> {
+        self.pair.filter(|_| run.is_senders()).map_or(&self.ring.pool, |pair| &pair.theirs)
+    }
+
+    /// Frees the last long frame's run, in which no more will come.
+    #[inline(never)]
+    pub fn close_run(&mut self) {
+        let run = std::mem::take(&mut self.run);
+        if run != Run::default() {
+            self.pool_of(run).free(run);
+            self.pair.inspect(|pair| pair.remember(run));
+            // The producer times this line's journey, to learn how far away we are.
+            self.return_credit();
+        }
     }
 
     #[inline(always)]
     fn advance(&mut self) {
-        self.tail.slot = self.tail.slot.wrapping_add(1);
-        self.slot = self.ring.slot(self.tail.slot);
-        if self.tail.slot == self.credit_due {
+        self.slot = self.ring.slot(self.awaited);
+        self.awaited = self.awaited.wrapping_add(1);
+        if self.awaited == self.credit_due {
             self.return_credit();
         }
     }
 
     pub fn return_credit(&mut self) {
-        (self.credit_due, self.returned_data) = (self.tail.slot.wrapping_add(Self::BATCH), self.tail.data);
-        self.ring.set_credit(self.tail);
+        self.credit_due = self.awaited.wrapping_add(self.ring.mask / 4 + 1);
+        self.ring.credit.store(self.position().into(), Release); // Pairs with `Ring::credit`.
     }
 }

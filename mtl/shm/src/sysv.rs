@@ -16,6 +16,8 @@ pub struct Segment {
 
 // SAFETY: a mapping belongs to the process, not to a thread.
 unsafe impl Send for Segment {}
+// SAFETY: nothing changes through a shared reference.
+unsafe impl Sync for Segment {}
 
 impl Segment {
     /// Zeroed, and open to this user alone.

@@ -76,7 +76,7 @@ impl Way {
     fn tenants(self, owner: &mut Shm) -> Vec<Shm> {
         let tenant = |name| {
             let mut sender = self.sender(name, owner);
-            (0..20).for_each(|byte| send(&mut sender, byte).unwrap());
+            (0..17).for_each(|byte| send(&mut sender, byte).unwrap());
             assert!(sender.has_ring(OWNER));
             sender
         };
@@ -179,6 +179,59 @@ fn senders_that_die_in_mid_frame_cost_the_next_one_poll() {
     }
 }
 
+#[test]
+#[serial]
+fn the_last_sender_can_fill_the_pool_that_idle_and_dead_ones_leave() {
+    let mut owner = open(OWNER.0);
+    let mut tenants = Way::Segment.tenants(&mut owner);
+    let send_long = |sender: &mut Shm| sender.send_with(OWNER, mailbox::FRAME_LIMIT, |frame| frame.len());
+    let mut last = tenants.pop().unwrap();
+    let mut flood = |owner: &mut Shm| {
+        while !poll(owner).is_empty() {}
+        std::iter::from_fn(|| send_long(&mut last).ok()).count()
+    };
+    assert_eq!([flood(&mut owner), flood(&mut owner)], [80, 80]);
+    while !poll(&mut owner).is_empty() {}
+    tenants.iter_mut().for_each(|tenant| tenant.send_with(OWNER, 200, |frame| frame.len()).unwrap());
+    assert_eq!(flood(&mut owner), 80 - 41);
+    tenants.into_iter().for_each(die);
+    owner.receiver.hear_last_words(&mut Ear::default());
+    assert_eq!(flood(&mut owner), 80);
+}
+
+#[test]
+#[serial]
+fn answers_in_a_senders_own_pool_outlive_it_and_a_dead_readers_come_back() {
+    const PEER: PeerId = PeerId(7);
+    let send_long = |from: &mut Shm, to, byte| {
+        from.send_with(to, mailbox::FRAME_LIMIT, |frame| frame.iter_mut().map(|b| *b = byte).count()).unwrap()
+    };
+    for (way, owner_dies) in WAYS.into_iter().flat_map(|way| [(way, false), (way, true)]) {
+        let mut owner = open(OWNER.0);
+        let mut peer = way.sender(PEER.0, &owner);
+        way.connect(&mut owner, PEER, &peer);
+        for _ in 0..16 {
+            send(&mut peer, 0).unwrap();
+            owner.send_with(PEER, 1, |_| 1).unwrap();
+        }
+        (0..64).for_each(|byte| send_long(&mut peer, OWNER, byte));
+        while poll(&mut owner).len() + poll(&mut peer).len() > 0 {}
+        (0..64).for_each(|byte| send_long(&mut owner, PEER, byte));
+        let home = owner.links.get(PEER).unwrap().mailbox.pair.home.get().unwrap().pool;
+        assert_eq!(home.units_of_owner(), pair::MOST_ANSWERING);
+        if owner_dies {
+            die(owner);
+            peer.check(OWNER);
+            let expected: Vec<_> = (0..64).map(|byte| Heard::Frame(99, byte)).chain([Heard::Failure(99)]).collect();
+            assert_eq!(poll(&mut peer), expected);
+        } else {
+            die(peer);
+            owner.check(PEER);
+            assert_eq!((poll(&mut owner), home.units_of_owner()), (vec![Heard::Failure(PEER.0)], 0));
+        }
+    }
+}
+
 /// Checks every byte, and each sender's order.
 struct Checker([u32; 4]);
 
@@ -260,13 +313,13 @@ fn the_rings_of_dead_senders_come_back_with_their_frames() {
         tenants.into_iter().chain([half_way]).for_each(die);
         std::thread::sleep(receiver::SWEEP_PERIOD);
 
-        let mut heirs: Vec<_> = (10..10 + RINGS as u32).map(|name| way.sender(name, &owner)).collect();
+        let mut heirs: Vec<_> = (60..60 + RINGS as u32).map(|name| way.sender(name, &owner)).collect();
         for byte in 0..40 {
             heirs.iter_mut().for_each(|heir| send(heir, byte).unwrap());
             heard.extend(poll(&mut owner));
         }
         assert!(heirs.iter_mut().all(|heir| heir.has_ring(OWNER)));
-        for (name, count) in (0..RINGS as u32).flat_map(|index| [(index, 20), (10 + index, 40)]) {
+        for (name, count) in (0..RINGS as u32).flat_map(|index| [(index, 17), (60 + index, 40)]) {
             let from_it = heard.iter().filter(|heard| matches!(heard, Heard::Frame(from, _) if *from == name));
             assert!(from_it.eq(&(0..count).map(|byte| Heard::Frame(name, byte)).collect::<Vec<_>>()), "from {name}");
         }
@@ -373,6 +426,7 @@ fn the_segments_of_peers_that_have_ended_are_let_go() {
     let segments = [1, 2, 3, 4, 5, 6].map(|name| {
         let child = open(name);
         Way::Segment.connect(&mut parent, PeerId(name), &child);
+        poll(&mut parent);
         child.access.segment()
     });
     assert_eq!(segments.map(sysv::is_gone), [true, true, true, true, true, false]);

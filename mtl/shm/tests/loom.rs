@@ -5,12 +5,22 @@
 #[path = "../src/inbox.rs"]
 mod inbox;
 #[allow(dead_code)]
+#[path = "../src/pair.rs"]
+mod pair;
+#[allow(dead_code)]
+#[path = "../src/pool.rs"]
+mod pool;
+#[allow(dead_code)]
 #[path = "../src/ring.rs"]
 mod ring;
+#[allow(dead_code)]
+#[path = "../src/slots.rs"]
+mod slots;
 
 use inbox::Reader;
 use loom::thread;
-use ring::{Consumer, Kind, Padded, Producer, Ring, Slot, Slots};
+use ring::{Consumer, Producer, Ring};
+use slots::{Inbox, Kind, Padded, Slot, Slots};
 
 mod cell {
     use std::ops::Range;
@@ -70,8 +80,8 @@ mod cell {
 struct Memory<const SLOTS: usize>(Slots<SLOTS>, cell::Bytes<512>);
 
 impl<const SLOTS: usize> Memory<SLOTS> {
-    fn ring(&self) -> Ring<'_, SLOTS> {
-        Ring { head: &self.0, data: self.1.area() }
+    fn ring(&self) -> Inbox<'_, SLOTS> {
+        Inbox { head: &self.0, data: self.1.area() }
     }
 }
 
@@ -94,41 +104,88 @@ fn fill(byte: u8) -> impl FnOnce(&mut [u8]) -> usize {
     }
 }
 
-fn until<R>(mut attempt: impl FnMut() -> Option<R>) -> R {
-    loop {
-        match attempt() {
-            Some(result) => return result,
-            None => thread::yield_now(),
-        }
-    }
-}
-
 fn check(preemptions: usize, test: fn()) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(test);
 }
 
+/// Two rings about to wrap, and a pool of eight units of which only two are free.
+struct Rings {
+    credits: [cell::AtomicU64; 2],
+    slots: [[ring::Slot; 2]; 2],
+    holders: [cell::AtomicU64; 1],
+    next: cell::AtomicU64,
+    data: cell::Bytes<256>,
+}
+
+impl Rings {
+    fn new() -> std::sync::Arc<Self> {
+        let word = cell::AtomicU64::new;
+        let slot = |()| ring::Slot {
+            stamp: word(u32::MAX.into()),
+            first_touch: 0.into(),
+            body: cell::Bytes::new(),
+            second_touch: 0.into(),
+        };
+        let (credits, slots) = ([(); 2].map(|()| word(u32::MAX.into())), [[(); 2].map(slot), [(); 2].map(slot)]);
+        Self { credits, slots, holders: [word(u64::MAX << 16)], next: word(0), data: cell::Bytes::new() }.into()
+    }
+
+    fn pool(&self) -> pool::Pool<'_> {
+        pool::Pool { holders: &self.holders, next: &self.next, data: self.data.area(), unit: 128 }
+    }
+
+    fn ring(&self, index: usize) -> Ring<'_> {
+        Ring::new(&self.credits[index], &self.slots[index], self.pool())
+    }
+}
+
 #[test]
-fn one_producer_reuses_slots_and_data_only_after_their_credit() {
-    const LENS: [usize; 6] = [128, 128, 8, 128, 128, 128];
+fn one_producer_reuses_slots_and_units_only_after_they_are_read() {
+    // No retries, since a search of the pool has too many steps for loom to bound a loop of them.
     check(3, || {
-        let ring = worn_ring::<2>();
+        let rings = Rings::new();
         // SAFETY: the only consumer.
-        let mut consumer = unsafe { Consumer::new(ring.ring()) };
-        let shared = ring.clone();
+        let mut consumer = unsafe { Consumer::new(rings.ring(0)) };
+        let shared = rings.clone();
         let sender = thread::spawn(move || {
+            let pair = pair::Pair::new(0, shared.pool());
             // SAFETY: the only producer.
-            let mut producer = unsafe { Producer::new(shared.ring()) };
-            for (byte, len) in (1..).zip(LENS) {
-                until(|| producer.push(len, fill(byte)).ok());
-            }
+            let mut producer = unsafe { Producer::new(shared.ring(0), &pair, 1, 1) };
+            let frames = (1..).zip([128, 120, 8, 128, 100]);
+            let sent = frames.filter(|&(byte, len)| producer.push(len, fill(byte)).is_ok());
+            sent.map(|(byte, len)| vec![byte; len]).collect::<Vec<_>>()
         });
-        for (byte, len) in (1..).zip(LENS) {
-            let next = || consumer.pop_inline(<[u8]>::to_vec).or_else(|| consumer.pop(|frame| frame.bytes.to_vec()));
-            assert_eq!(until(next), vec![byte; len]);
-        }
-        sender.join().unwrap();
+        let mut pop = || consumer.pop_tiny(<[u8]>::to_vec).or_else(|| consumer.pop(<[u8]>::to_vec));
+        let mut received: Vec<_> = (0..3).filter_map(|_| pop()).collect();
+        let sent = sender.join().unwrap();
+        received.extend(std::iter::from_fn(pop));
+        assert!(received == sent && sent.len() >= 2);
+    });
+}
+
+#[test]
+fn two_rings_never_share_a_unit() {
+    check(2, || {
+        let rings = Rings::new();
+        // SAFETY: the only consumers.
+        let mut consumers = [0, 1].map(|index| unsafe { Consumer::new(rings.ring(index)) });
+        let senders = [1, 2].map(|holder: u8| {
+            let rings = rings.clone();
+            thread::spawn(move || {
+                let pair = pair::Pair::new(0, rings.pool());
+                // SAFETY: the only producer.
+                let mut producer = unsafe { Producer::new(rings.ring(usize::from(holder) - 1), &pair, holder, 1) };
+                (0..2).filter(|_| producer.push(128, fill(holder)).is_ok()).count()
+            })
+        });
+        let mut pop = |index: usize| consumers[index].pop(|frame| assert_eq!(frame, [index as u8 + 1; 128]));
+        let early = (0..2).filter_map(|_| pop(0)).count();
+        let sent = senders.map(|sender| sender.join().unwrap());
+        let late = [0, 1].map(|index| std::iter::from_fn(|| pop(index)).count());
+        assert_eq!([early + late[0], late[1]], sent);
+        assert!(sent[0] + sent[1] >= 2);
     });
 }
 
@@ -141,8 +198,7 @@ fn send<const SLOTS: usize>(
     let memory = memory.clone();
     // No retries: loom cannot bound two threads that spin, so a refused frame is left out.
     thread::spawn(move || {
-        // SAFETY: the ring has no `Producer`.
-        let push = |&&len: &&usize| unsafe {
+        let push = |&&len: &&usize| {
             inbox::push(memory.ring(), (sender.into(), sender.into()), Kind::Frame, len, fill(sender)).is_ok()
         };
         lens.iter().filter(push).map(|&len| vec![sender; len]).collect()
@@ -190,8 +246,7 @@ fn a_leap_over_a_slow_sender_loses_no_frame_of_a_quick_one() {
             assert_eq!(received, sent);
             fill(1)(frame)
         };
-        // SAFETY: the ring has no `Producer`.
-        unsafe { inbox::push(memory.ring(), (1, 1), Kind::Frame, 128, meanwhile) }.unwrap();
+        inbox::push(memory.ring(), (1, 1), Kind::Frame, 128, meanwhile).unwrap();
         assert_eq!([pop(), pop()], [Some(vec![1; 128]), None]);
     });
 }

@@ -8,8 +8,8 @@ mod inbox;
 #[path = "../src/cell.rs"]
 mod real_cell;
 #[allow(dead_code)]
-#[path = "../src/ring.rs"]
-mod ring;
+#[path = "../src/slots.rs"]
+mod slots;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -17,7 +17,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use inbox::Reader;
-use ring::{Kind, Ring, Slots};
+use slots::{Inbox, Kind, Slots};
 
 mod cell {
     use std::cell::Cell;
@@ -68,7 +68,7 @@ const STEPS: usize = 12;
 
 /// An inbox, and what its senders know that they have put in it.
 struct World {
-    ring: Ring<'static, SLOTS>,
+    ring: Inbox<'static, SLOTS>,
     reader: RefCell<Reader<'static, SLOTS>>,
     dead: RefCell<HashSet<u32>>,
     unread: RefCell<HashMap<u32, VecDeque<Vec<u8>>>>,
@@ -80,8 +80,8 @@ impl World {
     fn new() -> Rc<Self> {
         // SAFETY: zeroed memory is an empty ring.
         let memory: &(Slots<SLOTS>, cell::Bytes<DATA>) = Box::leak(Box::new(unsafe { std::mem::zeroed() }));
-        let ring = Ring { head: &memory.0, data: memory.1.area() };
-        let start = ring::Position { slot: u32::MAX - 20, data: 0u32.wrapping_sub(6400) };
+        let ring = Inbox { head: &memory.0, data: memory.1.area() };
+        let start = slots::Position { slot: u32::MAX - 20, data: 0u32.wrapping_sub(6400) };
         let order = std::sync::atomic::Ordering::Relaxed;
         ring.set_credit(start);
         ring.head.reserved.0.store(start.bits(), order);
@@ -99,8 +99,7 @@ impl World {
             frame[len / 2..].fill(byte);
             len
         };
-        // SAFETY: the ring has no `Producer`.
-        let sent = unsafe { inbox::push(self.ring, (sender.into(), sender), Kind::Frame, len, fill) }.is_ok();
+        let sent = inbox::push(self.ring, (sender.into(), sender), Kind::Frame, len, fill).is_ok();
         self.unread.borrow_mut().entry(sender).or_default().extend(sent.then(|| vec![byte; len]));
         sent
     }
@@ -109,7 +108,7 @@ impl World {
     fn poll(&self) {
         let (mut reader, mut unread) = (self.reader.borrow_mut(), self.unread.borrow_mut());
         let is_dead = |claimant| self.dead.borrow().contains(&claimant);
-        let mut check = |frame: ring::Popped| {
+        let mut check = |frame: slots::Popped| {
             let expected = unread.get_mut(&(frame.sender() as u32)).and_then(VecDeque::pop_front);
             assert_eq!(Some(frame.bytes), expected.as_deref());
         };

@@ -45,8 +45,8 @@ pub trait Transport {
     -> Result<(), SendError>;
 
     /// How best to fill long frames for this peer just now.
-    fn stores(&mut self, _to: PeerId) -> Stores {
-        Stores::Cached
+    fn pace(&mut self, _to: PeerId) -> Pace {
+        Pace::default()
     }
 
     /// Hands a bounded batch of frames and events to `sink`, and returns zero only if nothing happened.
@@ -118,14 +118,31 @@ pub struct Lane {
     pub transport: &'static str,
     /// The longest frame, at least [`MIN_FRAME_LIMIT`].
     pub frame_limit: u32,
-    /// A payload up to this long goes in one frame, if it fits. A longer one is cut into pieces no shorter
-    /// than this, so that the two sides' copies overlap.
+    /// A payload up to this long goes in one frame, if it fits. A longer one may be cut into pieces, so
+    /// that the two sides' copies overlap.
     pub min_piece: u32,
     /// A payload up to this long is sent, in as many frames as it takes, without waiting for its receive.
     pub eager_limit: u32,
+    /// Of a longer one, this much goes straight after its offer, so that neither side idles during the round trip.
+    pub lead: u32,
     pub reads: Reads,
     /// The peer is this very process, which may then copy straight from one buffer to the other.
     pub same_process: bool,
+}
+
+/// What a transport has measured of its way to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pace {
+    pub stores: Stores,
+    /// The bytes that could be copied in the time that one more frame takes.
+    pub frame_cost: u32,
+}
+
+impl Default for Pace {
+    /// That of a card's work request and completion.
+    fn default() -> Self {
+        Self { stores: Stores::Cached, frame_cost: 4096 }
+    }
 }
 
 /// When a contiguous rendezvous should use [`RemoteMemory::read`].

@@ -17,6 +17,7 @@ impl Loopback {
         min_piece: 256,
         // Programs that send to themselves before they post the receive count on about this much.
         eager_limit: 8 << 10,
+        lead: 0,
         reads: Reads::Never,
         same_process: true,
     };

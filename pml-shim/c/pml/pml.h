@@ -52,9 +52,14 @@ extern uint16_t pml_plain_flag;
 request_t *pml_new_request(ompi_communicator_t *comm, bool is_send, bool full);
 bool pml_end_at_once(RustmxRequest *request, RustmxStatus status);
 bool pml_end(RustmxRequest *request, RustmxEnding ending, RustmxStatus status, bool in_progress);
+int pml_free_plain(ompi_request_t **handle);
 int pml_hand_out(request_t *request, int tag, ompi_request_t **handle);
 
 /* waits.c */
+/* Polls until the next that goes through Open MPI's progress, which serves every other component too. */
+extern int pml_own_polls;
+void pml_poll_all(void);
+bool pml_poll_briefly(ompi_request_t *request);
 void pml_take_waits(void);
 void pml_restore_waits(void);
 
@@ -119,22 +124,36 @@ static inline void pml_on_stack(request_t *request)
     request->is_send = false;
 }
 
-/* Under threads, Open MPI's own wait first sets up a condition variable, which takes longer than a short reply. */
-enum { PML_POLLS_BEFORE_SLEEPING = 256 };
-
-/* Says whether the request has completed within a short while. */
-static inline bool pml_poll_for(ompi_request_t *request)
+/* One poll of a rank that has no threads. */
+static inline void pml_poll(void)
 {
-    for (int polls = 0; __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) != REQUEST_COMPLETED; polls++) {
-        if (polls == PML_POLLS_BEFORE_SLEEPING) return false;
-        opal_progress();
-    }
-    return true;
+    if (OPAL_LIKELY(--pml_own_polls > 0)) rustmx_progress();
+    else pml_poll_all();
 }
 
-/* Waits for a blocking call's request, and returns its error. */
+/* Waits for a request of ours, and returns its error. */
 static inline int pml_wait(request_t *request)
 {
-    if (!pml_poll_for(&request->mpi)) ompi_request_wait_completion(&request->mpi);
+    if (OPAL_UNLIKELY(opal_using_threads())) {
+        if (!pml_poll_briefly(&request->mpi)) ompi_request_wait_completion(&request->mpi);
+    } else {
+        while (!REQUEST_COMPLETE(&request->mpi)) pml_poll();
+    }
     return request->mpi.req_status.MPI_ERROR;
+}
+
+/* Frees a plain request that has completed, if that takes no more than putting it aside for the next call. */
+static inline bool pml_put_aside(request_t *request)
+{
+    if (OPAL_UNLIKELY(request->mpi.req_f_to_c_index != MPI_UNDEFINED)) return false;
+    if (request->mpi.req_mpi_object.comm != MPI_COMM_WORLD) {
+        opal_object_t *comm = (opal_object_t *)request->mpi.req_mpi_object.comm;
+        if (OPAL_UNLIKELY(comm->obj_reference_count == 1)) return false;
+        comm->obj_reference_count = comm->obj_reference_count - 1;
+    }
+    request->is_send = false;
+    request->mpi.req_state = OMPI_REQUEST_INVALID;
+    request->next_spare = pml_spare;
+    pml_spare = request;
+    return true;
 }

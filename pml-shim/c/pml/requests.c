@@ -103,24 +103,12 @@ static int free_full(ompi_request_t **handle)
     return let_go(request);
 }
 
-static int free_plain(ompi_request_t **handle)
+int pml_free_plain(ompi_request_t **handle)
 {
     request_t *request = (request_t *)*handle;
     *handle = MPI_REQUEST_NULL;
-    if (OPAL_UNLIKELY(opal_using_threads() || !REQUEST_COMPLETE(&request->mpi) ||
-                      request->mpi.req_f_to_c_index != MPI_UNDEFINED))
-        return let_go(request);
-    if (request->mpi.req_mpi_object.comm != MPI_COMM_WORLD) {
-        opal_object_t *comm = (opal_object_t *)request->mpi.req_mpi_object.comm;
-        if (OPAL_UNLIKELY(comm->obj_reference_count == 1)) return let_go(request);
-        comm->obj_reference_count = comm->obj_reference_count - 1;
-    }
-    /* All that is then left of `recycle`. */
-    request->is_send = false;
-    request->mpi.req_state = OMPI_REQUEST_INVALID;
-    request->next_spare = pml_spare;
-    pml_spare = request;
-    return OMPI_SUCCESS;
+    if (OPAL_LIKELY(!opal_using_threads() && REQUEST_COMPLETE(&request->mpi) && pml_put_aside(request))) return OMPI_SUCCESS;
+    return let_go(request);
 }
 
 static int cancel(ompi_request_t *mpi, int flag)
@@ -134,7 +122,7 @@ static void construct_plain(request_t *request)
 {
     request->mpi.req_type = OMPI_REQUEST_PML;
     request->mpi.req_start = pml_start;
-    request->mpi.req_free = free_plain;
+    request->mpi.req_free = pml_free_plain;
     request->mpi.req_cancel = cancel;
     request->engine = (RustmxRequest){.at_once = pml_end_at_once, .end = pml_end};
     request->is_send = request->kept = request->full = false;

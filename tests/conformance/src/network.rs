@@ -34,6 +34,7 @@ impl Shared {
             frame_limit: rng.u32(256..1024),
             min_piece: rng.u32(64..300),
             eager_limit: rng.u32(200..2000),
+            lead: rng.u32(..3) * 900,
             reads: [Reads::Never, Reads::OnStall, Reads::From(0), Reads::From(3000)][seed as usize % 4],
             same_process: false,
         };
@@ -122,8 +123,10 @@ impl Transport for End {
         Ok(())
     }
 
-    fn stores(&mut self, _: PeerId) -> Stores {
-        if self.network.lock().sometimes(2) { Stores::Streaming } else { Stores::Cached }
+    fn pace(&mut self, _: PeerId) -> rustmx_transport::Pace {
+        let mut network = self.network.lock();
+        let stores = if network.sometimes(2) { Stores::Streaming } else { Stores::Cached };
+        rustmx_transport::Pace { stores, frame_cost: network.rng.u32(..200) }
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> usize {

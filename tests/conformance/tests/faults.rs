@@ -123,7 +123,7 @@ fn damaged_frames_harm_only_their_senders_traffic() {
             let place = rng.usize(..frame.len().min(36));
             // Not the top of the context, which only costs a table, nor into the bystander's envelope.
             frame[place] = if place == 0 {
-                rng.u8(..13)
+                rng.u8(..14)
             } else if place == 3 {
                 0
             } else {
