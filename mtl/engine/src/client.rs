@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 use rustmx_fabric::{Client, Fabric, Look, Peers, Queue, Ticket, Violation};
-use rustmx_transport::{Lane, PeerId, Polling, ReadFailed, ReadToken, SendError, Transport};
+use rustmx_transport::{Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, Transport};
 use zerocopy::IntoBytes;
 
 use crate::buffer::Buffer;
@@ -19,6 +19,10 @@ impl<B: Buffer> Client for State<B> {
             Some((envelope, payload)) => Ok(self.on_short(from, envelope, payload)),
             None => self.on_other(peers, from, frame),
         }
+    }
+
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool {
+        self.read_in_place(from, header, len, read).is_some()
     }
 
     fn frame_unattended(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> bool {

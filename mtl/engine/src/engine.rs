@@ -33,6 +33,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         &self.fabric.peers
     }
 
+    /// For the fabric's other client, and for readying transports.
+    pub fn fabric(&mut self) -> &mut Fabric<T> {
+        &mut self.fabric
+    }
+
     /// The id to send to. Nothing is looked up or connected until the first send.
     pub fn peer(&mut self, name: PeerName) -> PeerId {
         self.fabric.peers.identify(name)

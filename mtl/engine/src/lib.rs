@@ -14,6 +14,7 @@ mod engine;
 mod failure;
 mod flow;
 mod group;
+mod in_place;
 pub mod matching;
 mod operation;
 mod outgoing;

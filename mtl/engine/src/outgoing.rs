@@ -98,19 +98,20 @@ impl<B: Buffer> State<B> {
 struct Cut {
     piece: usize,
     stores: Stores,
+    gathers: bool,
 }
 
 impl Cut {
     /// An idle receiver waits for the first piece, and each further piece costs a frame. The sum is least when a piece
     /// is the geometric mean of the message and that cost. A busy receiver is best served by the longest pieces.
     #[inline]
-    fn new(lane: &Lane, Pace { stores, frame_cost }: Pace, len: usize, alone: bool) -> Self {
+    fn new(lane: &Lane, Pace { stores, frame_cost, gathers }: Pace, len: usize, alone: bool) -> Self {
         let longest = lane.frame_limit as usize - size_of::<LongHeader>();
         let best = if alone { (len as f32 * frame_cost as f32).sqrt() as usize } else { longest };
         let piece = best.max(lane.min_piece as usize).min(longest);
         // Whole cache lines keep every piece aligned as the first is.
         let even = || len.div_ceil(len.div_ceil(piece & !63)).next_multiple_of(64);
-        Self { piece: if len <= piece { len } else { even() }, stores }
+        Self { piece: if len <= piece { len } else { even() }, stores, gathers }
     }
 }
 
@@ -146,6 +147,14 @@ fn send_piece<B: Buffer>(
     cut: Cut,
 ) -> Result<(), SendError> {
     let room = cut.piece.min(send.buffer.size() - send.position);
+    if cut.gathers
+        && let Some(bytes) = send.buffer.as_slice()
+    {
+        let divisible = size_of_val(&header) == size_of::<PieceHeader>();
+        transport.send_gathered(send.peer, header.as_bytes(), &bytes[send.position..][..room], divisible)?;
+        send.position += room;
+        return Ok(());
+    }
     send_frame(transport, send.peer, header, room, |body| {
         let len = if room == 0 { 0 } else { send.buffer.pack(send.position, body, cut.stores) };
         send.position += len;

@@ -1,6 +1,6 @@
 //! Hands what a transport finds to the client that it is for.
 
-use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink};
+use rustmx_transport::{Lane, PeerId, PeerName, PieceHeader, Polling, Read, ReadFailed, ReadToken, Sink};
 
 use crate::client::{Client, Violation};
 use crate::peers::{Health, Peers};
@@ -40,6 +40,10 @@ impl<C: Client> Sink for Arrivals<'_, C> {
             Ok(polling) => polling,
             Err(violation) => refused(self.peers, self.client, from, frame, violation),
         }
+    }
+
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool {
+        self.peers.health(from) == Health::Sound && self.client.place(from, header, len, read)
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {

@@ -1,7 +1,7 @@
 //! What the fabric asks of whoever gives its frames a meaning.
 
 use hashbrown::HashSet;
-use rustmx_transport::{Lane, PeerId, Polling, ReadFailed, ReadToken, SendError, Transport};
+use rustmx_transport::{Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, Transport};
 
 use crate::backlog::{Queue, Ticket};
 use crate::fabric::Fabric;
@@ -18,7 +18,10 @@ pub trait Client {
     /// The next frame from `from`, lent for this call only. It refuses one that is not its own.
     fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation>;
 
-    /// The same on a thread that is not the program's. After `false` nothing has changed, and `frame` follows later.
+    /// See [`Sink::place`](rustmx_transport::Sink::place).
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool;
+
+    /// Like `frame`, on a thread that is not the program's. After `false` nothing has changed, and `frame` follows later.
     fn frame_unattended(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> bool;
 
     fn read_finished(&mut self, peers: &Peers, token: ReadToken, result: Result<(), ReadFailed>);

@@ -185,6 +185,11 @@ impl Transport for Transports {
         }
     }
 
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8], divisible: bool) -> Result<(), SendError> {
+        return_for!(as_mut, self, self.of(to), one => one.send_gathered(to, header, payload, divisible));
+        Err(SendError::PeerFailed)
+    }
+
     fn pace(&mut self, to: PeerId) -> Pace {
         return_for!(as_mut, self, self.of(to), one => one.pace(to));
         Pace::default()

@@ -45,7 +45,7 @@ fn time<R>(work: impl FnOnce() -> R) -> (R, Duration) {
 
 fn pace(votes: i8, journey: Duration) -> Pace {
     let stores = if votes > 0 { Stores::Streaming } else { Stores::Cached };
-    Pace { stores, frame_cost: machine().bytes_in(HANDLING + journey) }
+    Pace { stores, frame_cost: machine().bytes_in(HANDLING + journey), gathers: false }
 }
 
 impl Distance {

@@ -87,7 +87,10 @@ impl Layout {
 
     fn ring(&'static self, ring: u8) -> Ring<'static> {
         let ring = usize::from(ring);
-        let slots = self.first_rings.get(ring).map_or_else(|| &self.other_rings[ring - FIRST_RINGS][..], |slots| slots);
+        let slots: &[_] = match self.first_rings.get(ring) {
+            Some(slots) => slots,
+            None => &self.other_rings[ring - FIRST_RINGS],
+        };
         Ring::new(&self.credits[ring].0, slots, self.pool())
     }
 }

@@ -8,6 +8,7 @@ mod loopback;
 mod peer;
 mod region;
 mod remote;
+mod window;
 
 pub use helper::Helper;
 pub use loopback::Loopback;
@@ -15,6 +16,7 @@ pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;
 pub use remote::{Exposure, MAX_KEY_LEN, ReadFailed, ReadToken, RemoteKey, RemoteMemory};
 pub use rustmx_memory::Stores;
+pub use window::{Access, Atomic, AtomicOperation, Atomics, WindowMemory};
 
 /// Every transport carries frames at least this long.
 pub const MIN_FRAME_LIMIT: usize = 256;
@@ -44,6 +46,17 @@ pub trait Transport {
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
 
+    /// Sends `header` and `payload` as one frame, with the promises of `send_with`. Worth calling where
+    /// [`Pace::gathers`]. A `divisible` frame may arrive as several: see [`PieceHeader`].
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8], _divisible: bool) -> Result<(), SendError> {
+        self.send_with(to, header.len() + payload.len(), |frame| {
+            let (front, body) = frame.split_at_mut(header.len());
+            front.copy_from_slice(header);
+            body.copy_from_slice(payload);
+            frame.len()
+        })
+    }
+
     /// How best to fill long frames for this peer just now.
     fn pace(&mut self, _to: PeerId) -> Pace {
         Pace::default()
@@ -58,6 +71,11 @@ pub trait Transport {
 
     /// Its reads, if it has any.
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
+    }
+
+    /// Its writes and atomics, if it has any.
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
         None
     }
 
@@ -89,6 +107,12 @@ pub trait Sink {
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling;
 
+    /// Offers to read the next `len` bytes of a divisible frame straight into their place. `read` returns how many it
+    /// has put there, and those count as a frame of their own. After `false`, they come through `frame` instead.
+    fn place(&mut self, _from: PeerId, _header: &PieceHeader, _len: usize, _read: Read) -> bool {
+        false
+    }
+
     /// The transport will write no more for this read. After an error, the target's content is unspecified.
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
 
@@ -102,6 +126,13 @@ pub trait Sink {
     /// The lane to `peer` has been settled since `connect`, and these limits suit it better. The first still works.
     fn lane_settled(&mut self, _peer: PeerId, _lane: Lane) {}
 }
+
+/// The header of a divisible frame. Its first eight bytes are a little-endian number: the payload's offset, above the
+/// byte that gives the frame's kind. A transport that divides the frame gives each part its own offset.
+pub type PieceHeader = [u8; 16];
+
+/// Fills the front of the room that it is given, and says how much.
+pub type Read<'a> = &'a mut dyn FnMut(&mut [u8]) -> usize;
 
 /// A hint that a transport may ignore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,12 +167,14 @@ pub struct Pace {
     pub stores: Stores,
     /// The bytes that could be copied in the time that one more frame takes.
     pub frame_cost: u32,
+    /// [`Transport::send_gathered`] spares the payload a copy.
+    pub gathers: bool,
 }
 
 impl Default for Pace {
     /// That of a card's work request and completion.
     fn default() -> Self {
-        Self { stores: Stores::Cached, frame_cost: 4096 }
+        Self { stores: Stores::Cached, frame_cost: 4096, gathers: false }
     }
 }
 

@@ -15,8 +15,8 @@ use crate::rails::ports::MOST_RAILS;
 use crate::rails::search::{Scouting, Search};
 
 impl Rails {
-    /// Returns how to use the lane, which may not be settled yet, or why there is none.
-    pub fn find_rails(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Lane, String> {
+    /// A peer's interfaces, and the pairs that may work, the best first. There is one at least.
+    pub fn pair_with(&self, name: PeerName, entries: &[Entry]) -> Result<(Vec<Listing>, Vec<Pair>), String> {
         let kind_of = |title| Kind::ALL.into_iter().find(|kind| kind.name() == title);
         let listed = entries.iter().filter_map(|&(title, bytes)| Some((kind_of(title)?, Listing::parse(bytes))));
         let (kinds, theirs): (Vec<_>, Vec<_>) = listed.unzip();
@@ -26,7 +26,13 @@ impl Rails {
         let pairs = rank(&our_ends, &their_ends, self.name <= name, |our, their| {
             self.interfaces[our].listing.reach(&theirs[their]).ok()
         });
-        let &best = pairs.first().ok_or_else(|| self.why_no_pair(&kinds, &theirs))?;
+        if pairs.is_empty() { Err(self.why_no_pair(&kinds, &theirs)) } else { Ok((theirs, pairs)) }
+    }
+
+    /// Returns how to use the lane, which may not be settled yet, or why there is none.
+    pub fn find_rails(&mut self, peer: PeerId, name: PeerName, entries: &[Entry]) -> Result<Lane, String> {
+        let (theirs, pairs) = self.pair_with(name, entries)?;
+        let best = pairs[0];
         let mut inquiry = Inquiry::new(&pairs);
         match self.scouting.scout.as_ref().filter(|_| pairs.len() > 1 && theirs.iter().all(Listing::has_scout)) {
             Some(scout) => {
