@@ -39,6 +39,7 @@ static void meet_other_jobs(ompi_group_t *group)
         if (name.jobid == OMPI_PROC_MY_NAME->jobid) continue;
         shim_note_job(name);
         rustmx_peer(shim_name(name));
+        rustmx_expect(shim_name(name), 1);
     }
 }
 

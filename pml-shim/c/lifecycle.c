@@ -59,6 +59,12 @@ static bool spans_nodes(void)
     return (size_t)ompi_process_info.num_local_peers + 1 < ompi_process_info.num_procs;
 }
 
+/* The ranks of a session start at any time, or never. */
+static bool starts_together(void)
+{
+    return ompi_mpi_state != OMPI_MPI_STATE_NOT_INITIALIZED;
+}
+
 /* Launchers tell a process its rank in the environment. A process with none is alone. */
 static bool is_zero_or_unset(const char *variable)
 {
@@ -123,7 +129,7 @@ int shim_bid(bool named)
         if (OMPI_PROC_MY_NAME->vpid == 0) say("not used: ", why);
         return 0;
     }
-    /* Then ob1 runs it, over TCP. */
+    /* The settings leave out TCP, so ob1 runs it. */
     if (priority > 0 && !named && spans_nodes() && !rustmx_has_network((const char *const *)shim_settings)) return 0;
     return priority;
 }
@@ -145,6 +151,7 @@ void shim_start(bool threads)
     shim_started = true;
     RustmxTrouble trouble;
     char *node = shim_node();
+    shim_follow_btl_interfaces();
     RustmxJob job = {
         .name = shim_name(*OMPI_PROC_MY_NAME),
         .node = node ? node : ompi_process_info.nodename,
@@ -153,6 +160,7 @@ void shim_start(bool threads)
         .local_rank = ompi_process_info.my_local_rank,
         .local_size = (size_t)ompi_process_info.num_local_peers + 1,
         .spans_nodes = spans_nodes(),
+        .starts_together = starts_together(),
         .crowded = (long)ompi_process_info.num_local_peers >= sysconf(_SC_NPROCESSORS_ONLN),
         .threaded = shim_threaded,
         .watch_memory = shim_watch_memory,
@@ -175,11 +183,13 @@ void shim_start(bool threads)
 int shim_add_procs(ompi_proc_t **procs, size_t count, int (*take_calls)(void))
 {
     /* In a session, these may wait for us without ever having heard from us, so they are owed a goodbye. */
-    for (size_t i = 0; ompi_mpi_state == OMPI_MPI_STATE_NOT_INITIALIZED && i < count; i++)
+    for (size_t i = 0; !starts_together() && i < count; i++)
         rustmx_peer(shim_name(procs[i]->super.proc_name));
     if (shim_in_use) return OMPI_SUCCESS;
     shim_in_use = true;
     shim_release_warnings();
+    if (spans_nodes() && starts_together())
+        rustmx_expect(shim_name((opal_process_name_t){.jobid = OMPI_PROC_MY_NAME->jobid}), ompi_process_info.num_procs);
     int result = take_calls();
     return result == OMPI_SUCCESS ? opal_progress_register(rustmx_progress) : result;
 }

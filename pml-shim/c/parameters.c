@@ -22,17 +22,11 @@ int shim_register_settings(void)
     return OMPI_SUCCESS;
 }
 
-static void visit_if_ours(const char *text, const char *prefix, void (*visit)(const char *name))
-{
-    if (strncmp(text, prefix, strlen(prefix)) != 0) return;
-    text += strlen(prefix);
-    char *name = strndup(text, strcspn(text, "="));
-    if (name) visit(name);
-    free(name);
-}
+/* Given the rest of a parameter's name after the prefix asked for, and its value. */
+typedef void visit_t(const char *name, const char *value, void *context);
 
 /* Open MPI keeps what it read to itself, so we read again the files that its parameter `list` names. */
-static void each_in_files(const char *list, void (*visit)(const char *name))
+static void each_in_files(const char *list, const char *prefix, visit_t *visit, void *context)
 {
     const char **value = NULL;
     int index = mca_base_var_find("opal", "mca", "base", list);
@@ -41,18 +35,69 @@ static void each_in_files(const char *list, void (*visit)(const char *name))
     char **paths = opal_argv_split(*value, ',');
     opal_list_t entries;
     OBJ_CONSTRUCT(&entries, opal_list_t);
-    for (char **path = paths; path && *path; path++) mca_base_parse_paramfile(*path, &entries);
+    /* Backwards, since an earlier file overrides a later. */
+    for (int i = opal_argv_count(paths); i-- > 0;) mca_base_parse_paramfile(paths[i], &entries);
     mca_base_var_file_value_t *entry;
-    OPAL_LIST_FOREACH(entry, &entries, mca_base_var_file_value_t) visit_if_ours(entry->mbvfv_var, "mtl_rustmx_", visit);
+    OPAL_LIST_FOREACH(entry, &entries, mca_base_var_file_value_t) {
+        if (strncmp(entry->mbvfv_var, prefix, strlen(prefix)) == 0)
+            visit(entry->mbvfv_var + strlen(prefix), entry->mbvfv_value ? entry->mbvfv_value : "", context);
+    }
     OPAL_LIST_DESTRUCT(&entries);
     opal_argv_free(paths);
 }
 
-/* Visits what follows our prefix in each. The launcher has put its command line's in the environment. */
+/* The weakest source comes first. The launcher has put its command line's parameters in the environment. */
+static void each_given(const char *prefix, visit_t *visit, void *context)
+{
+    static const char mark[] = "OMPI_MCA_";
+    each_in_files("param_files", prefix, visit, context);
+    each_in_files("envar_file_prefix", prefix, visit, context);
+    for (char **variable = environ; *variable; variable++) {
+        if (strncmp(*variable, mark, strlen(mark)) != 0) continue;
+        const char *whole = *variable + strlen(mark), *equals = strchr(whole, '=');
+        if (!equals || strncmp(whole, prefix, strlen(prefix)) != 0) continue;
+        char *name = strndup(whole + strlen(prefix), (size_t)(equals - whole) - strlen(prefix));
+        if (name) visit(name, equals + 1, context);
+        free(name);
+    }
+    each_in_files("override_param_file", prefix, visit, context);
+}
+
+static void pass_name(const char *name, const char *value, void *visit)
+{
+    (*(void (**)(const char *))visit)(name);
+}
+
+/* Visits what follows our prefix in each. */
 void shim_each_parameter(void (*visit)(const char *name))
 {
-    for (char **variable = environ; *variable; variable++) visit_if_ours(*variable, "OMPI_MCA_mtl_rustmx_", visit);
-    each_in_files("param_files", visit);
-    each_in_files("override_param_file", visit);
-    each_in_files("envar_file_prefix", visit);
+    each_given("mtl_rustmx_", pass_name, &visit);
+}
+
+static void note_interfaces(const char *name, const char *value, void *context)
+{
+    char **list = context;
+    bool excludes = strcmp(name, "exclude") == 0;
+    if (!excludes && strcmp(name, "include") != 0) return;
+    free(*list);
+    if (!value[0] || asprintf(list, "%s%s", excludes ? "^" : "", value) < 0) *list = NULL;
+}
+
+/* A site has most likely told Open MPI's own TCP which networks to keep to. */
+void shim_follow_btl_interfaces(void)
+{
+    for (size_t i = 0; i < rustmx_setting_count(); i++) {
+        RustmxSetting setting = rustmx_setting(i);
+        if (strcmp(setting.name, "interfaces") != 0) continue;
+        int index = mca_base_var_find("ompi", "mtl", "rustmx", setting.name);
+        mca_base_var_source_t source;
+        if (mca_base_var_get_value(index, NULL, &source, NULL) != OPAL_SUCCESS || source != MCA_BASE_VAR_SOURCE_DEFAULT)
+            return;
+        char *list = NULL;
+        each_given("btl_tcp_if_", note_interfaces, &list);
+        if (!list) return;
+        /* Open MPI owns the text, and frees it in the end. */
+        free(shim_settings[i]);
+        shim_settings[i] = list;
+    }
 }

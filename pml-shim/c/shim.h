@@ -54,6 +54,7 @@ const char *shim_misfit(void);
 /* parameters.c */
 extern char **shim_settings;
 int shim_register_settings(void);
+void shim_follow_btl_interfaces(void);
 void shim_each_parameter(void (*visit)(const char *name));
 
 /* counters.c */

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustmx_engine::Engine;
-use rustmx_fabric::{Directory, Place, Transports};
+use rustmx_fabric::{Directory, MOST_INTRODUCED, Place, Transports};
 use rustmx_memory::Hooks;
 use rustmx_settings::{Error, SETTINGS, Settings};
 use rustmx_transport::{PeerName, Transport};
@@ -37,6 +37,8 @@ pub struct Job {
     pub local_rank: usize,
     pub local_size: usize,
     pub spans_nodes: bool,
+    /// Every rank starts now, so that all their addresses can be looked up.
+    pub starts_together: bool,
     pub crowded: bool,
     pub threaded: bool,
     pub watch_memory: extern "C" fn() -> bool,
@@ -172,6 +174,7 @@ pub unsafe extern "C" fn rustmx_start(
         local_rank: job.local_rank,
         local_size: job.local_size,
         spans_nodes: job.spans_nodes,
+        introduces_peers: job.starts_together && job.size <= MOST_INTRODUCED,
         crowded: job.crowded,
         // SAFETY: that is what `shim_watch_memory` does.
         memory_hooks: Some(unsafe { Hooks::new(job.watch_memory) }),
@@ -189,6 +192,15 @@ pub unsafe extern "C" fn rustmx_start(
     // SAFETY: Open MPI makes no other call while it starts us.
     unsafe { state::start(Shim { engine, plans: Plans::default(), deferred: Default::default() }, job.threaded) };
     true
+}
+
+/// Readies the transports for the `count` processes from `first` on, whose addresses have been published.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_expect(first: u64, count: usize) {
+    if count <= MOST_INTRODUCED {
+        // SAFETY: the caller is inside an MPI call.
+        unsafe { state::with(|shim| shim.engine.fabric().expect((first..).take(count).map(PeerName))) }
+    }
 }
 
 /// Decides whether our table takes the place of cm's. `obstacle` is null, or says why it cannot.

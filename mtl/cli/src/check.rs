@@ -174,10 +174,13 @@ impl<'a> Check<'a> {
             }
         }
         if self.failures == 0 && !self.tried.iter().any(|transport| is_rdma(transport)) {
-            if self.spans_nodes() {
+            let has_cards = self.nodes.iter().all(|node| !node.ports.is_empty());
+            if self.spans_nodes() && !self.tried.contains(&"tcp") {
                 self.fail(format_args!("no transport joins the two nodes"))?;
             } else if options.asks_for_rdma() {
                 self.fail(format_args!("the settings ask for RDMA, but it is unavailable"))?;
+            } else if self.spans_nodes() && has_cards && options.transports.is_none() {
+                self.fail(format_args!("both nodes have cards, but only TCP joins them"))?;
             }
         }
         let warnings = self.warnings.iter().map(|warning| format!("  {warning}")).collect::<Vec<_>>().join("\n");

@@ -20,6 +20,8 @@ pub struct Node {
     pub kernel: String,
     pub libraries: BTreeSet<String>,
     pub ports: Vec<Port>,
+    /// Those that TCP may use, each with its address.
+    pub interfaces: Vec<String>,
     pub transports: Vec<Transport>,
     pub warnings: Vec<String>,
 }
@@ -88,7 +90,8 @@ impl Node {
         let uname = rustix::system::uname();
         let kernel = [uname.sysname(), uname.release(), uname.machine()].map(|word| word.to_string_lossy()).join(" ");
         let warnings = limits::warnings(!ports.is_empty());
-        Ok(Self { node: rustmx_fabric::node_name(), kernel, libraries: libraries(), ports, transports, warnings })
+        let (node, interfaces) = (rustmx_fabric::node_name(), rustmx_fabric::Tcp::interfaces(&options.tcp));
+        Ok(Self { node, kernel, libraries: libraries(), ports, interfaces, transports, warnings })
     }
 
     /// Opens each transport that should work, to learn its limits or its problem.
@@ -106,7 +109,8 @@ impl Node {
         let libraries = self.libraries.iter().map(|library| format!("  library\t{library}"));
         let rows: Vec<_> = libraries.chain(self.ports.iter().map(Port::row)).collect();
         let rows = if rows.is_empty() { "  no RDMA library is loaded".into() } else { table(rows, Alignment::Left) };
-        format!("Node {}, {}\n{rows}", self.node, self.kernel)
+        let interfaces: String = self.interfaces.iter().map(|interface| format!("\n  interface {interface}")).collect();
+        format!("Node {}, {}\n{rows}{interfaces}", self.node, self.kernel)
     }
 }
 

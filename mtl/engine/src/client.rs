@@ -96,7 +96,7 @@ impl<B: Buffer> Client for State<B> {
 
     fn look_around(&mut self, fabric: &mut Fabric<impl Transport>, look: &Look) {
         if self.options.hang_report.is_some_and(|limit| look.idle.contains(&limit)) {
-            tracing::error!("{}", self.hang_report(&mut fabric.peers, look.idle.end));
+            tracing::error!("{}{}", self.hang_report(&mut fabric.peers, look.idle.end), fabric.hang_report());
         }
         if look.starts_round {
             self.make_round(fabric, look);

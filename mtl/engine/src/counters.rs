@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rustmx_fabric::{RDMA_COUNTERS, transport_names};
+use rustmx_fabric::{RDMA_COUNTERS, Tcp, transport_names};
 use rustmx_transport::Transport;
 
-/// A power of two, so that the short path needs no bounds check, and more than there are transports.
+/// A power of two, so that the short path needs no bounds check, and enough for every transport.
 const TRANSPORTS: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -61,5 +61,5 @@ fn own_names(transports: &[&str]) -> impl Iterator<Item = String> {
 
 /// Every counter that an engine may report.
 pub fn counter_names() -> Vec<String> {
-    own_names(&transport_names()).chain(RDMA_COUNTERS.iter().map(|&name| name.into())).collect()
+    own_names(&transport_names()).chain(RDMA_COUNTERS.iter().chain(&Tcp::COUNTERS).map(|&name| name.into())).collect()
 }

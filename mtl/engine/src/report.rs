@@ -2,16 +2,13 @@
 
 use std::time::Duration;
 
-use rustmx_fabric::Peers;
+use rustmx_fabric::{Peers, section};
 
 use crate::buffer::Buffer;
 use crate::matching::{Envelope, Pattern, is_collective};
 use crate::operation::Mode;
 use crate::records::Stage;
 use crate::state::State;
-
-/// Of each queue: enough to show a pattern, and few enough to read on every rank.
-const MOST_LINES: usize = 16;
 
 fn label(Pattern { context, source, tag }: Pattern) -> String {
     let source = if source == Pattern::ANY_SOURCE { "any source".into() } else { format!("source {source}") };
@@ -43,14 +40,9 @@ fn near_miss(pattern: Pattern, envelope: Envelope) -> Option<String> {
     }
 }
 
-fn section(title: &str, count: usize, lines: Vec<String>) -> String {
-    let more = (count > lines.len()).then(|| format!("and {} more", count - lines.len()));
-    lines.into_iter().chain(more).fold(format!("\n  {title}: {count}"), |text, line| text + "\n    " + &line)
-}
-
 impl<B: Buffer> State<B> {
     pub(crate) fn hang_report(&self, peers: &mut Peers, idle: Duration) -> String {
-        let receives = self.receives.iter().take(MOST_LINES).map(|(_, receive)| {
+        let receives = self.receives.iter().map(|(_, receive)| {
             let mut waiting = self.messages.iter().map(|(_, message)| message.announcement.envelope);
             let state = match &receive.transfer {
                 Some(transfer) => {
@@ -63,16 +55,16 @@ impl<B: Buffer> State<B> {
             };
             format!("{}, room for {} bytes{state}", label(receive.pattern), receive.buffer.size())
         });
-        let receives = section("posted receives", self.receives.len(), receives.collect());
+        let receives = section("posted receives", self.receives.len(), receives);
 
-        let messages = self.messages.iter().take(MOST_LINES).map(|(_, message)| {
+        let messages = self.messages.iter().map(|(_, message)| {
             let Envelope { context, source, tag } = message.announcement.envelope;
             let (len, sender) = (message.announcement.len, peers.describe(message.peer));
             format!("{}, {len} bytes, from {sender}", label(Pattern { context, source, tag }))
         });
-        let messages = section("unexpected messages", self.messages.len(), messages.collect());
+        let messages = section("unexpected messages", self.messages.len(), messages);
 
-        let sends = self.sends.iter().take(MOST_LINES).map(|(_, send)| {
+        let sends = self.sends.iter().map(|(_, send)| {
             let state = match send.stage {
                 Stage::Queued | Stage::Pushing | Stage::Streaming { .. } => {
                     "waits for that rank to call MPI and make room"
@@ -84,7 +76,7 @@ impl<B: Buffer> State<B> {
             let label = tag_and_context(send.envelope.tag, send.envelope.context);
             format!("to {}, {label}, {} bytes: {state}", peers.describe(send.peer), send.buffer.size())
         });
-        let sends = section("unfinished sends", self.sends.len(), sends.collect());
+        let sends = section("unfinished sends", self.sends.len(), sends);
         format!("has waited {} s with no progress{receives}{messages}{sends}", idle.as_secs())
     }
 }

@@ -11,6 +11,7 @@ pub struct Options {
     /// Empty allows all.
     pub devices: Vec<String>,
     pub rdma: rustmx_rdma::Settings,
+    pub tcp: rustmx_tcp::Settings,
 }
 
 impl Options {
@@ -41,6 +42,8 @@ pub struct Place {
     /// How many of those there are, or 1 if that is unknown.
     pub local_size: usize,
     pub spans_nodes: bool,
+    /// The host calls [`Fabric::expect`](crate::Fabric::expect) for the job's ranks, so TCP can wait for that.
+    pub introduces_peers: bool,
     /// The node has more of the job's ranks than cores.
     pub crowded: bool,
     pub memory_hooks: Option<Hooks>,

@@ -3,12 +3,14 @@
 
 use rustmx_rdma::Kind;
 use rustmx_shm::Shm;
+use rustmx_tcp::Tcp;
 use rustmx_transport::{
     Exposure, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
     RemoteMemory, SendError, Sink, Transport, Unreachable,
 };
 
 use crate::address;
+use crate::fallback::{Fallback, open_rails, open_tcp};
 use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
 use crate::rails::Rails;
 
@@ -16,13 +18,14 @@ use crate::rails::Rails;
 const OWNER: &str = "owner";
 
 /// Calls the macro `$then` with the one list of transports, in order of preference: a field, its type, its title in
-/// addresses and messages, the names that users type for it, and the function that opens it.
+/// addresses and messages, and the names that users type for it.
 macro_rules! with_list {
     ($then:ident $($argument:tt)*) => {
         $then! { ($($argument)*)
-            loopback: Loopback, "self", [Loopback::NAME], open_loopback;
-            shm: Shm, "shm", [Shm::NAME], open_shm;
-            rails: Rails, "RDMA", Kind::ALL.map(Kind::name), Rails::open;
+            loopback: Loopback, "self", [Loopback::NAME];
+            shm: Shm, "shm", [Shm::NAME];
+            rails: Rails, "RDMA", Kind::ALL.map(Kind::name);
+            tcp: Tcp, "tcp", [Tcp::NAME];
         }
     };
 }
@@ -44,7 +47,7 @@ fn open_shm(options: &Options, place: &Place) -> Opening<Shm> {
 }
 
 macro_rules! declare {
-    (() $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+    (() $($field:ident: $type:ty, $title:literal, $names:expr;)*) => {
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, PartialEq, Eq)]
         enum Which { $($field),* }
@@ -53,18 +56,15 @@ macro_rules! declare {
 
         /// Every transport that the options allow and this node has.
         pub struct Transports {
-            name: PeerName,
+            pub(crate) name: PeerName,
+            pub(crate) fallback: Fallback,
             chosen: PeerTable<Which>,
             /// Why the last peer to be connected got no earlier transport.
             refusals: Vec<String>,
-            $($field: Result<$type, String>),*
+            $(pub(crate) $field: Result<$type, String>),*
         }
 
         impl Transports {
-            pub fn open(options: &Options, place: &Place) -> Result<Self, OpenError> {
-                Ok(Self { name: place.name, chosen: PeerTable::default(), refusals: Vec::new(), $($field: $open(options, place)?),* })
-            }
-
             fn absence(&self, which: Which) -> Option<&String> {
                 match which { $(Which::$field => self.$field.as_ref().err()),* }
             }
@@ -80,7 +80,7 @@ with_list!(declare);
 
 /// Evaluates `$body` for each open transport in turn. The calls are static, since a poll is on the short path.
 macro_rules! each {
-    (($borrow:ident, $self:ident, $which:pat, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+    (($borrow:ident, $self:ident, $which:pat, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr;)*) => {
         $(if let ($which, Ok($transport)) = (Which::$field, $self.$field.$borrow()) { $body })*
     };
 }
@@ -90,7 +90,7 @@ macro_rules! return_for {
     ($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) => {
         with_list!(return_for $borrow, $self, $wanted, $transport => $body)
     };
-    (($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr, $open:path;)*) => {
+    (($borrow:ident, $self:ident, $wanted:expr, $transport:ident => $body:expr) $($field:ident: $type:ty, $title:literal, $names:expr;)*) => {
         match $wanted {
             $(Some(Which::$field) => if let Ok($transport) = $self.$field.$borrow() { return $body })*
             None => {}
@@ -99,6 +99,15 @@ macro_rules! return_for {
 }
 
 impl Transports {
+    pub fn open(options: &Options, place: &Place) -> Result<Self, OpenError> {
+        let (loopback, shm) = (open_loopback(options, place)?, open_shm(options, place)?);
+        let rails = open_rails(options, place)?;
+        let (tcp, fallback) =
+            (open_tcp(options, place, rails.is_ok())?, Fallback::new(options, place, rails.as_ref().err()));
+        let (chosen, refusals) = Default::default();
+        Ok(Self { name: place.name, fallback, chosen, refusals, loopback, shm, rails, tcp })
+    }
+
     fn of(&self, peer: PeerId) -> Option<Which> {
         self.chosen.get(peer).copied()
     }
@@ -132,7 +141,7 @@ impl Transport for Transports {
     fn address(&self) -> Vec<u8> {
         let mut entries = vec![(OWNER, self.name.0.to_le_bytes().into())];
         with_list!(each as_ref, self, which, one => entries.push((ALL[which as usize].1, one.address())));
-        address::encode(entries)
+        address::encode(entries.into_iter().chain(self.fallback.entries()))
     }
 
     fn connect(&mut self, peer: PeerId, name: PeerName, address: &[u8]) -> Result<Lane, Unreachable> {
@@ -146,6 +155,9 @@ impl Transport for Transports {
             {
                 Ok(lane) => {
                     self.chosen.insert(peer, which);
+                    if which == Which::tcp {
+                        self.fallback.note_use(self.rails.as_ref().ok(), name, &entries);
+                    }
                     return Ok(lane);
                 }
                 Err(why) => {
@@ -223,6 +235,10 @@ impl Transport for Transports {
         let mut flushed = true;
         with_list!(each as_mut, self, _, one => flushed &= one.flush());
         flushed
+    }
+
+    fn delays(&self, report: &mut dyn FnMut(PeerId, String)) {
+        with_list!(each as_ref, self, _, one => one.delays(report));
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

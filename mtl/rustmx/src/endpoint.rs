@@ -44,6 +44,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Opens the transports that `settings` allow, as `rank` in a job whose ranks run from 0 to below `size`.
+    /// Since a peer may be on any node, it listens on a TCP port unless the setting `transports` leaves `tcp` out.
     ///
     /// # Errors
     /// If `rank` is not below `size`, a setting does not suit this node, or a transport that is needed will not open.
@@ -68,7 +69,7 @@ impl Endpoint {
     }
 
     /// What other ranks pass to [`add_peer`](Self::add_peer). Carry it to them by any means, and keep it within the
-    /// job: traffic is neither authenticated nor encrypted.
+    /// job: whoever has it can connect, and traffic is not encrypted.
     pub fn address(&self) -> &[u8] {
         &self.address
     }

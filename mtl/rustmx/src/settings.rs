@@ -12,7 +12,7 @@ impl Settings {
     /// ```
     /// let mut settings = rustmx::Settings::default();
     /// settings.set("transports", "self, SHM")?;
-    /// assert!(settings.set("transports", "tcp").is_err());
+    /// assert!(settings.set("transports", "pigeon").is_err());
     /// # Ok::<(), rustmx::Error>(())
     /// ```
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {

@@ -43,8 +43,8 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "transports",
         default: "auto",
-        help: "The transports that may be used, as a comma list of self, shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs \
-               and ud_verbs. One left out is never used.",
+        help: "The transports that may be used, as a comma list of self, shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs, \
+               ud_verbs and tcp. One left out is never used.",
         apply: |settings, text| unless_auto(text, transports).map(|value| settings.fabric.transports = value),
     },
     Setting {
@@ -99,6 +99,20 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "interfaces",
+        default: "auto",
+        help: "The network interfaces that TCP may use, as a comma list of names and CIDR blocks, or after ^ those that \
+               it may not. By default, those that btl_tcp_if_include or btl_tcp_if_exclude allow, or else all.",
+        apply: |settings, text| unless_auto(text, str::parse).map(|value| settings.fabric.tcp.interfaces = value),
+    },
+    Setting {
+        name: "ports",
+        default: "auto",
+        help: "The ports on which TCP may listen, as a range such as 50000-50999. Each rank of a node takes one. \
+               By default, the kernel chooses.",
+        apply: |settings, text| unless_auto(text, str::parse).map(|value| settings.fabric.tcp.ports = value),
+    },
+    Setting {
         name: "unexpected_limit",
         default: "256m",
         help: "Bytes of unreceived messages that a rank holds before senders must keep theirs.",
@@ -109,7 +123,10 @@ pub const SETTINGS: &[Setting] = &[
         default: "10m",
         help: "How long a peer on another node may owe an answer, with no sign of death, before it is given up. \
                At 0, it never is.",
-        apply: |settings, text| duration(text).map(|value| settings.fabric.rdma.peer_timeout = value),
+        apply: |settings, text| {
+            let fabric = &mut settings.fabric;
+            duration(text).map(|value| (fabric.rdma.peer_timeout, fabric.tcp.peer_timeout) = (value, value))
+        },
     },
     Setting {
         name: "shortcut",

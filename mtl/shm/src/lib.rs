@@ -3,7 +3,6 @@
 mod access;
 mod cell;
 mod distance;
-mod fork;
 mod inbox;
 mod lifeline;
 mod link;

@@ -22,9 +22,7 @@ use nix::sys::socket::{
     sockopt,
 };
 use nix::unistd::getuid;
-use rustmx_transport::Helper;
-
-use crate::fork::CloseOnFork;
+use rustmx_transport::{CloseOnFork, Helper};
 
 /// Between repeats of a request, since a full queue drops it or its answer.
 const REPEAT: Duration = Duration::from_millis(10);

@@ -3,6 +3,7 @@
 //! A transport moves reliable, ordered frames of bytes between two peers, may offer remote reads,
 //! and reports peers that fail. It knows nothing of tags or communicators.
 
+mod fork;
 mod helper;
 mod loopback;
 mod peer;
@@ -10,6 +11,7 @@ mod region;
 mod remote;
 mod window;
 
+pub use fork::CloseOnFork;
 pub use helper::Helper;
 pub use loopback::Loopback;
 pub use peer::{PeerId, PeerName, PeerTable};
@@ -94,6 +96,9 @@ pub trait Transport {
     fn flush_peer(&mut self, _peer: PeerId) -> bool {
         true
     }
+
+    /// For a report of a hang: each peer whose frames are held up, with words that say where.
+    fn delays(&self, _report: &mut dyn FnMut(PeerId, String)) {}
 
     /// Reports the transport's own statistics, such as retransmissions, by name.
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}

@@ -43,6 +43,10 @@ impl<T> PeerTable<T> {
         self.0.get_mut(peer.index())?.as_mut()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (PeerId, &T)> {
+        (0..).map(PeerId).zip(&self.0).filter_map(|(peer, value)| Some((peer, value.as_ref()?)))
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (PeerId, &mut T)> {
         (0..).map(PeerId).zip(&mut self.0).filter_map(|(peer, value)| Some((peer, value.as_mut()?)))
     }

@@ -25,6 +25,16 @@ impl Medium for Shm {
     }
 }
 
+struct Tcp;
+
+impl Medium for Tcp {
+    type Transport = Transports;
+
+    fn open(ranks: usize) -> Vec<Transports> {
+        open_transports("tcp", ranks)
+    }
+}
+
 /// The seed also chooses when the network reads.
 struct Simulated<const SEED: u64>;
 
@@ -40,3 +50,4 @@ every_rule!(loopback: Loopback);
 every_rule!(shm: Shm);
 every_rule!(simulated_copies: Simulated<0>);
 every_rule!(simulated_reads: Simulated<2>);
+every_rule!(tcp: Tcp);

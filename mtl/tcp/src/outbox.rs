@@ -1,0 +1,92 @@
+//! The bytes that a connection has taken but the kernel has not. The attendant sends them if the program is away.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::socket::Socket;
+
+/// Frames that have been gathered for longer than this have waited for more than the rest of their burst.
+pub const LATE: Duration = Duration::from_micros(100);
+
+pub struct Outbox {
+    pub socket: Socket,
+    unsent: Mutex<Unsent>,
+}
+
+#[derive(Default)]
+pub struct Unsent {
+    pub bytes: Vec<u8>,
+    /// When the first of them was held back on purpose. Without that, they wait for room in the kernel.
+    pub gathered: Option<Instant>,
+    /// Nothing more can be sent.
+    pub error: Option<io::Error>,
+    /// The attendant knows of the outbox.
+    pub watched: bool,
+    /// Since the attendant's last look.
+    pub used: bool,
+    /// The attendant has had to send gathered frames.
+    pub rescued: bool,
+    pub writes: u64,
+}
+
+impl Unsent {
+    pub fn is_blocked(&self) -> bool {
+        !self.bytes.is_empty() && self.gathered.is_none()
+    }
+
+    /// Writes what it can of its own bytes and then of `parts`, with one system call. Returns how much of `parts` went.
+    pub fn write(&mut self, socket: &Socket, [head, body]: [&[u8]; 2]) -> usize {
+        self.writes += 1;
+        self.gathered = None;
+        let result = match (&self.bytes[..], head, body) {
+            ([], only, []) | (only, [], []) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+            (own, ..) => socket.send_vectored_with_flags(&[own, head, body].map(IoSlice::new), libc::MSG_NOSIGNAL),
+        };
+        match result {
+            Ok(sent) => {
+                let own = sent.min(self.bytes.len());
+                self.bytes.drain(..own);
+                self.used = true;
+                return sent - own;
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error) => (self.error, self.bytes) = (Some(error), Vec::new()),
+        }
+        0
+    }
+
+    pub fn flush(&mut self, socket: &Socket) {
+        if !self.bytes.is_empty() {
+            self.write(socket, [&[], &[]]);
+        }
+    }
+}
+
+impl Outbox {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, unsent: Mutex::default() }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Unsent> {
+        self.unsent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The attendant's look. Says whether to look again, which is so until it has been idle for `linger`.
+    pub fn attend(&self, moved: &mut Instant, linger: Duration) -> bool {
+        // The program's thread is at work on it.
+        let Ok(mut unsent) = self.unsent.try_lock() else { return true };
+        if unsent.gathered.is_none_or(|since| since.elapsed() >= LATE) {
+            unsent.rescued |= unsent.gathered.is_some();
+            unsent.flush(&self.socket);
+        }
+        if std::mem::take(&mut unsent.used) {
+            *moved = Instant::now();
+        }
+        unsent.watched = !unsent.bytes.is_empty() || moved.elapsed() < linger;
+        if !unsent.watched {
+            unsent.bytes = Vec::new();
+        }
+        unsent.watched
+    }
+}
