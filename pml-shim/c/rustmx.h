@@ -51,6 +51,7 @@ typedef struct RustmxJob {
   size_t local_rank;
   size_t local_size;
   bool spans_nodes;
+  bool starts_together;
   bool crowded;
   bool threaded;
   bool (*watch_memory)(void);
@@ -140,6 +141,8 @@ bool rustmx_start(const struct RustmxJob *job,
                   const struct RustmxHost *host,
                   bool (*publish)(const uint8_t *address, size_t len),
                   struct RustmxTrouble *trouble);
+
+void rustmx_expect(uint64_t first, size_t count);
 
 bool rustmx_takes_shortcut(const char *const *texts, const char *obstacle);
 

@@ -15,7 +15,9 @@ const LONGEST_TRIAL: usize = 2 << 20;
 /// As long as the pieces that transports copy.
 const PIECE: usize = 16 << 10;
 /// The best of these counts, since others meet page faults and interrupts.
-const TRIALS: usize = 4;
+const TRIALS: usize = 12;
+/// In percent. memcpy's string move gains more between cores than on one, so another kernel must win by this much.
+const MARGIN: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
@@ -53,7 +55,9 @@ impl Machine {
                 *least = start.elapsed().min(*least);
             }
         }
-        let (time, kernel) = times.into_iter().min_by_key(|&(time, _)| time).expect("memcpy is always there");
+        let better =
+            |best: (Duration, _), next: (Duration, _)| if next.0 * (100 + MARGIN) < best.0 * 100 { next } else { best };
+        let (time, kernel) = times.into_iter().reduce(better).expect("memcpy is always there, and first");
         let bytes_per_microsecond = (to.len() as u128 * 1000 / time.as_nanos().max(1)) as u64;
         Self { private_cache, cache_share, kernel, bytes_per_microsecond }
     }
