@@ -90,18 +90,13 @@ __attribute__((always_inline)) static inline void walk(bool packs, layout_t *lay
 
 size_t shim_pack(RustmxLayout *summary, uint8_t *out, size_t len)
 {
-    layout_t *layout = (layout_t *)summary;
-    if (layout->convertor) opal_convertor_pack(layout->convertor, &(struct iovec){out, len}, &(uint32_t){1}, &len);
-    else walk(true, layout, out, len);
+    walk(true, (layout_t *)summary, out, len);
     return len;
 }
 
 void shim_unpack(RustmxLayout *summary, const uint8_t *bytes, size_t len)
 {
-    layout_t *layout = (layout_t *)summary;
-    struct iovec piece = {(void *)bytes, len};
-    if (layout->convertor) opal_convertor_unpack(layout->convertor, &piece, &(uint32_t){1}, &len);
-    else walk(false, layout, piece.iov_base, len);
+    walk(false, (layout_t *)summary, (uint8_t *)bytes, len);
 }
 
 RustmxEntry shim_entry(RustmxLayout *summary, size_t index)

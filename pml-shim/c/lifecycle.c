@@ -9,9 +9,6 @@
 #include "ompi/runtime/params.h"
 #include "opal/runtime/opal_params.h"
 #include "opal/runtime/opal_progress.h"
-#if OMPI_AT_LEAST(5, 0, 0)
-#include "opal/mca/accelerator/base/base.h"
-#endif
 
 /* Above every PML of Open MPI's own, so that naming rustmx is enough. */
 enum { NAMED_PRIORITY = 100 };
@@ -21,7 +18,6 @@ enum { SECONDS_TO_ABORT = 3 };
 bool shim_threaded;
 bool shim_started;
 bool shim_in_use;
-bool shim_devices;
 
 static const RustmxHost host = {
     .send_and_wait = pml_send_bytes_and_wait,
@@ -134,20 +130,10 @@ int shim_bid(bool named)
     return priority;
 }
 
-static bool has_devices(void)
-{
-#if OMPI_AT_LEAST(5, 0, 0)
-    return strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0;
-#else
-    return OPAL_CUDA_SUPPORT && opal_cuda_support;
-#endif
-}
-
 void shim_start(bool threads)
 {
     /* On Open MPI 5 the argument tells only of MPI_Init_thread, and not of a session. */
     shim_threaded = threads || opal_using_threads();
-    shim_devices = has_devices();
     shim_started = true;
     RustmxTrouble trouble;
     char *node = shim_node();
@@ -171,6 +157,7 @@ void shim_start(bool threads)
     free(node);
     shim_each_parameter(rustmx_check_name);
     if (!started) shim_give_up(trouble.text);
+    shim_start_gpus();
     shim_publish_warnings();
 #if OMPI_AT_LEAST(5, 0, 0)
     /* Open MPI's own windows need the BTLs, which from 5.0 only ob1 starts. They publish addresses, so it must be now. */

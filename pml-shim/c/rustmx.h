@@ -33,6 +33,16 @@ typedef struct RustmxCounter {
   bool is_peak;
 } RustmxCounter;
 
+typedef struct RustmxAccelerator {
+  int (*is_on_gpu)(size_t address);
+  int (*new_stream)(size_t *stream);
+  int (*new_event)(size_t *event);
+  int (*pin)(size_t address, size_t len);
+  int (*copy)(size_t stream, size_t to, bool to_gpu, size_t from, bool from_gpu, size_t len);
+  int (*record)(size_t event, size_t stream);
+  int (*has_happened)(size_t event);
+} RustmxAccelerator;
+
 typedef struct RustmxSetting {
   const char *name;
   const char *fallback;
@@ -64,6 +74,7 @@ typedef struct RustmxLayout {
   size_t entries;
   ptrdiff_t extent;
   size_t size;
+  size_t gpu;
 } RustmxLayout;
 
 typedef struct RustmxEntry {
@@ -119,6 +130,10 @@ struct RustmxCounter rustmx_counter(size_t index);
 
 uint64_t rustmx_counter_value(size_t index, bool running);
 
+bool rustmx_start_gpus(const char *const *texts, const char *vendor, const struct RustmxAccelerator *accelerator);
+
+size_t rustmx_locate(const uint8_t *address);
+
 size_t rustmx_setting_count(void);
 
 struct RustmxSetting rustmx_setting(size_t index);
@@ -163,6 +178,8 @@ void rustmx_drain(void);
 bool rustmx_try_send(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, const uint8_t *base, size_t len);
 
 bool rustmx_try_send_packed(uint32_t peer, struct RustmxLabel label, const struct RustmxData *data);
+
+void rustmx_pack(const struct RustmxData *data, uint8_t *out);
 
 int rustmx_send_bytes(uint32_t peer, uint32_t context, uint32_t source, int32_t tag, uint8_t *base, size_t len);
 

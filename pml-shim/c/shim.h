@@ -40,13 +40,16 @@ extern bool shim_threaded;
 extern bool shim_started;
 /* Open MPI has selected us. */
 extern bool shim_in_use;
-/* Whether a buffer may be on a GPU. */
-extern bool shim_devices;
 void shim_give_up(const char *why);
 int shim_bid(bool named);
 void shim_start(bool threads);
 int shim_add_procs(ompi_proc_t **procs, size_t count, int (*take_calls)(void));
 void shim_stop(void);
+
+/* gpu.c */
+/* Whether a buffer may be on a GPU. */
+extern bool shim_gpus;
+void shim_start_gpus(void);
 
 /* fit.c */
 const char *shim_misfit(void);
@@ -75,8 +78,6 @@ enum { SHIM_MOST_LOOPS = 64 };
 typedef struct {
     RustmxLayout summary;
     ompi_datatype_t *type;
-    /* For device memory only. */
-    opal_convertor_t *convertor;
     /* What the current entry's offsets count from. */
     uintptr_t origin;
     size_t entry, block, offset;
@@ -159,15 +160,6 @@ static inline void shim_release_comm(ompi_communicator_t *comm)
     if (comm != MPI_COMM_WORLD) OBJ_RELEASE(comm);
 }
 
-static inline bool shim_on_device(const opal_convertor_t *convertor)
-{
-#if OMPI_AT_LEAST(5, 0, 0)
-    return opal_convertor_on_device(convertor);
-#else
-    return OPAL_CUDA_SUPPORT && (convertor->flags & (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED));
-#endif
-}
-
 static inline bool shim_is_contiguous(const ompi_datatype_t *type, size_t count)
 {
     return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) || count == 0 || type->super.size == 0 ||
@@ -179,16 +171,28 @@ static inline uint8_t *shim_first_byte(const void *buffer, const ompi_datatype_t
     return (uint8_t *)((uintptr_t)buffer + type->super.true_lb);
 }
 
-/* Describes a buffer, through `layout` if need be. `device` is its convertor if it is device memory, and else null. */
-static inline RustmxData shim_data(const void *buffer, size_t count, ompi_datatype_t *type, opal_convertor_t *device,
-                                   layout_t *layout)
+static inline bool shim_may_have_gpus(void)
+{
+    return OPAL_UNLIKELY((OMPI_AT_LEAST(5, 0, 0) || OPAL_CUDA_SUPPORT) && shim_gpus);
+}
+
+/* Which GPU holds a buffer, or zero for the host. Its address may be MPI_BOTTOM, so its lowest byte decides. */
+static inline size_t shim_locate(const void *buffer, size_t count, const ompi_datatype_t *type)
+{
+    return shim_may_have_gpus() && count > 0 && type->super.size > 0 ? rustmx_locate(shim_first_byte(buffer, type)) : 0;
+}
+
+/* Describes a buffer, through `layout` if need be. `gpu` is what `shim_locate` has said. */
+static inline RustmxData shim_data(const void *buffer, size_t count, ompi_datatype_t *type, size_t gpu, layout_t *layout)
 {
     size_t len = count * type->super.size;
-    if (!device && shim_is_contiguous(type, count)) return (RustmxData){shim_first_byte(buffer, type), len, NULL};
-    layout->summary = (RustmxLayout){device ? NULL : &type->pml_data, type->super.opt_desc.used,
-                                     type->super.ub - type->super.lb, type->super.size};
+    if (shim_is_contiguous(type, count)) {
+        if (gpu) layout->summary = (RustmxLayout){.gpu = gpu};
+        return (RustmxData){shim_first_byte(buffer, type), len, gpu ? &layout->summary : NULL};
+    }
+    layout->summary = (RustmxLayout){&type->pml_data, type->super.opt_desc.used, type->super.ub - type->super.lb,
+                                     type->super.size, gpu};
     layout->type = type;
-    layout->convertor = device;
     layout->origin = (uintptr_t)buffer;
     layout->entry = layout->block = layout->offset = layout->depth = 0;
     return (RustmxData){(uint8_t *)buffer, len, &layout->summary};

@@ -1,29 +1,37 @@
 //! An MPI call's buffer, as the engine sees it.
 #![allow(unsafe_code)]
 
+use std::num::NonZeroUsize;
 use std::rc::Rc;
 use std::slice;
 
 use rustmx_datatype::Plan;
 use rustmx_engine::Buffer;
+use rustmx_memory::gpu::{self, Place, ShapeBuilder};
 use rustmx_memory::{Stores, copy_with};
 
-use crate::host::{Layout, Request, Status, host};
+use crate::host::{EntryKind, Layout, Request, Status, host};
 use crate::plans::Plans;
 
+/// Dropping it waits for any copy to or from a GPU.
 pub struct MpiBuffer {
     /// The first byte, or the origin of the layout's offsets.
     base: *mut u8,
     len: usize,
     pub request: *mut Request,
-    /// Null if the bytes are contiguous.
-    layout: *mut Layout,
-    /// Copies faster than the layout does. Counted under the engine's lock, so it outlives its place in the cache.
-    plan: Option<Rc<Plan>>,
+    access: Access,
+}
+
+enum Access {
+    Contiguous,
+    Walk(*mut Layout),
+    /// Copies faster than a walk does. Counted under the engine's lock, so it outlives its place in the cache.
+    Plan(Rc<Plan>),
+    Gpu(Box<gpu::Buffer>),
 }
 
 impl MpiBuffer {
-    /// `layout` is null if the `len` bytes from `base` are the message.
+    /// `layout` is null if the `len` bytes from `base` are the message, and the host's.
     ///
     /// # Safety
     /// The memory, the layout and the request stay valid, and the operation's alone, until it completes.
@@ -36,19 +44,50 @@ impl MpiBuffer {
         plans: &mut Plans,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let plan = if layout.is_null() { None } else { unsafe { plan_for(layout, len, plans) } };
-        Self { base, len, request, layout, plan }
+        let access = if layout.is_null() { Access::Contiguous } else { unsafe { access(base, len, layout, plans) } };
+        Self { base, len, request, access }
     }
 
     /// # Safety
     /// As for `new`.
     pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
-        Self { base, len, request, layout: std::ptr::null_mut(), plan: None }
+        Self { base, len, request, access: Access::Contiguous }
     }
 
     /// `None` too for an empty buffer at null, where a slice may not be.
     fn start(&self) -> Option<*mut u8> {
-        (self.layout.is_null() && !self.base.is_null()).then_some(self.base)
+        (matches!(self.access, Access::Contiguous) && !self.base.is_null()).then_some(self.base)
+    }
+}
+
+/// # Safety
+/// As for `MpiBuffer::new`.
+#[inline(always)]
+unsafe fn access(base: *mut u8, len: usize, layout: *mut Layout, plans: &mut Plans) -> Access {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match NonZeroUsize::new((*layout).gpu) {
+            Some(place) => Access::Gpu(on_gpu(Place(place), base, len, layout)),
+            None => plan_for(layout, len, plans).map_or(Access::Walk(layout), Access::Plan),
+        }
+    }
+}
+
+/// # Safety
+/// As for `MpiBuffer::new`.
+#[cold]
+unsafe fn on_gpu(place: Place, base: *mut u8, len: usize, layout: *mut Layout) -> Box<gpu::Buffer> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (Layout { entries, extent, .. }, mut shape) = (&*layout, ShapeBuilder::default());
+        for entry in (0..*entries).map(|index| (host().entry)(layout, index)) {
+            match entry.kind {
+                EntryKind::Blocks => shape.blocks(entry.offset, entry.len, entry.count, entry.stride),
+                EntryKind::Loop => shape.open_loop(entry.count, entry.stride),
+                EntryKind::EndLoop => shape.close_loop(),
+            }
+        }
+        Box::new(gpu::Buffer::new(place, base.expose_provenance(), len, (*entries > 0).then(|| shape.finish(*extent))))
     }
 }
 
@@ -60,8 +99,8 @@ impl MpiBuffer {
 pub unsafe fn plan_for(layout: *mut Layout, len: usize, plans: &mut Plans) -> Option<Rc<Plan>> {
     // SAFETY: the caller's promise. The engine's lock guards the note.
     unsafe {
-        let Layout { note, entries, extent, size } = *layout;
-        plans.get(note.as_mut()?, (0..entries).map(|index| (host().entry)(layout, index)), extent, size, len)
+        let Layout { note, entries, extent, size, .. } = *layout;
+        plans.get(&mut *note, (0..entries).map(|index| (host().entry)(layout, index)), extent, size, len)
     }
 }
 
@@ -85,13 +124,12 @@ unsafe impl Buffer for MpiBuffer {
     fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
-            match &self.plan {
-                None if self.layout.is_null() => {
-                    copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out)
-                }
-                Some(plan) if stores == Stores::Streaming => plan.pack_streaming_raw(self.base, position, out),
-                Some(plan) => plan.pack_raw(self.base, position, out),
-                None => return (host().pack)(self.layout, out.as_mut_ptr(), out.len()),
+            match &mut self.access {
+                Access::Contiguous => copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out),
+                Access::Plan(plan) if stores == Stores::Streaming => plan.pack_streaming_raw(self.base, position, out),
+                Access::Plan(plan) => plan.pack_raw(self.base, position, out),
+                Access::Walk(layout) => return (host().pack)(*layout, out.as_mut_ptr(), out.len()),
+                Access::Gpu(gpu) => gpu.pack(position, out, stores),
             }
         }
         out.len()
@@ -101,21 +139,26 @@ unsafe impl Buffer for MpiBuffer {
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
-            match &self.plan {
-                None if self.layout.is_null() => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
-                Some(plan) => plan.unpack_raw(self.base, position, bytes),
-                None => (host().unpack)(self.layout, bytes.as_ptr(), bytes.len()),
+            match &mut self.access {
+                Access::Contiguous => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
+                Access::Plan(plan) => plan.unpack_raw(self.base, position, bytes),
+                Access::Walk(layout) => (host().unpack)(*layout, bytes.as_ptr(), bytes.len()),
+                Access::Gpu(gpu) => gpu.unpack(position, bytes),
             }
         }
     }
 
     fn rewinds(&self) -> bool {
-        self.layout.is_null() || self.plan.is_some()
+        !matches!(self.access, Access::Walk(_))
     }
 
+    /// Any other driver is reached through Open MPI, which no thread of ours may call.
     fn packs_unattended(&self) -> bool {
-        // SAFETY: `new`'s promise.
-        unsafe { self.layout.as_ref() }.is_none_or(|layout| !layout.note.is_null())
+        !matches!(self.access, Access::Gpu(_)) || gpu::cuda().is_some()
+    }
+
+    fn gpu(&mut self) -> Option<&mut gpu::Buffer> {
+        if let Access::Gpu(gpu) = &mut self.access { Some(gpu) } else { None }
     }
 
     #[inline(always)]

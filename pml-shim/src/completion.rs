@@ -98,7 +98,7 @@ fn next(shim: &mut Shim, in_progress: bool) -> Option<(Finished, bool, bool)> {
     Some((finished, shim.engine.has_completions() || (in_progress && !shim.deferred.is_empty()), shim.engine.owes()))
 }
 
-/// Drops the buffer, which needs the lock.
+/// Drops the buffer, which needs the lock, and which waits for a GPU to have all that was unpacked.
 #[inline(always)]
 fn describe(Completion { buffer, outcome }: Completion<MpiBuffer>) -> Finished {
     let nothing = Status { source: Pattern::ANY_SOURCE, tag: Pattern::ANY_TAG, len: 0 };

@@ -64,12 +64,14 @@ pub struct Entry {
 /// The start of C's account of a buffer that is not contiguous host memory.
 #[repr(C)]
 pub struct Layout {
-    /// A word that lives and dies with the datatype and starts at zero. Null for device memory, which only Open MPI's
-    /// convertor may touch.
+    /// A word that lives and dies with the datatype and starts at zero.
     pub note: *mut u64,
+    /// Zero if the bytes are contiguous, and so on a GPU.
     pub entries: usize,
     pub extent: isize,
     pub size: usize,
+    /// What `rustmx_locate` said of the buffer.
+    pub gpu: usize,
 }
 
 /// None of these calls back into Rust, except the first.
@@ -78,7 +80,7 @@ pub struct Host {
     /// A standard blocking send, which returns Open MPI's code.
     pub send_and_wait:
         unsafe extern "C" fn(peer: u32, context: u32, source: u32, tag: i32, base: *mut u8, len: usize) -> c_int,
-    /// Each goes on from where the last call on the layout stopped.
+    /// Each goes on from where the last call on the layout stopped. Neither reaches a GPU.
     pub pack: unsafe extern "C" fn(layout: *mut Layout, out: *mut u8, len: usize) -> usize,
     pub unpack: unsafe extern "C" fn(layout: *mut Layout, bytes: *const u8, len: usize),
     pub entry: unsafe extern "C" fn(layout: *mut Layout, index: usize) -> Entry,

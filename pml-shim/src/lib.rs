@@ -7,6 +7,7 @@ mod buffer;
 mod completion;
 mod counters;
 mod courier;
+mod gpu;
 mod host;
 mod lifecycle;
 mod log;

@@ -83,7 +83,7 @@ pub extern "C" fn rustmx_setting(index: usize) -> Setting {
 
 /// # Safety
 /// `texts` is as `Job::settings` says.
-unsafe fn settings(texts: *const *const c_char, wanted: impl Fn(&str) -> bool) -> Result<Settings, Error> {
+pub unsafe fn settings(texts: *const *const c_char, wanted: impl Fn(&str) -> bool) -> Result<Settings, Error> {
     let mut settings = Settings::default();
     // SAFETY: the caller's promise.
     for (setting, &text) in SETTINGS.iter().zip(unsafe { std::slice::from_raw_parts(texts, SETTINGS.len()) }) {
@@ -244,4 +244,5 @@ pub unsafe extern "C" fn rustmx_stop(outlives_us: extern "C" fn(name: u64) -> bo
         std::thread::yield_now();
     }
     counters::keep(&shim);
+    rustmx_memory::gpu::stop();
 }

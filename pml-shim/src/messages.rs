@@ -7,8 +7,8 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use rustmx_engine::{Envelope, MessageId, Mode, Pattern, ReceiveId, SendId};
-use rustmx_transport::{PeerId, PeerName};
+use rustmx_engine::{Buffer, Envelope, MessageId, Mode, Pattern, ReceiveId, SendId};
+use rustmx_transport::{PeerId, PeerName, Stores};
 
 use crate::buffer::{MpiBuffer, plan_for};
 use crate::completion::{progress, run};
@@ -40,7 +40,7 @@ impl Label {
 pub struct Data {
     pub base: *mut u8,
     pub len: usize,
-    /// Null if the bytes are contiguous.
+    /// Null if the bytes are contiguous, and the host's.
     pub layout: *mut Layout,
 }
 
@@ -131,6 +131,18 @@ pub unsafe extern "C" fn rustmx_try_send_packed(peer: u32, label: Label, data: &
     }
 }
 
+/// Packs all of the data, wherever it lies.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rustmx_pack(data: &Data, out: *mut u8) {
+    // SAFETY: the caller's promise, and it has room for the data, of which there is some.
+    unsafe {
+        let out = std::slice::from_raw_parts_mut(out, data.len);
+        with(|shim| {
+            MpiBuffer::new(data.base, data.len, data.layout, null_mut(), &mut shim.plans).pack(0, out, Stores::Cached)
+        });
+    }
+}
+
 /// A whole blocking send, so that the caller can end with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rustmx_send_bytes(
@@ -184,6 +196,7 @@ pub unsafe extern "C" fn rustmx_prepare(peer: Option<&u32>, data: &Data) {
     // SAFETY: the caller's promise, and the buffer is not kept.
     unsafe {
         run(|shim| match peer {
+            _ if data.layout.as_ref().is_some_and(|layout| layout.gpu != 0) => {}
             _ if !data.layout.is_null() => drop(plan_for(data.layout, usize::MAX, &mut shim.plans)),
             Some(&peer) => shim.engine.prepare(PeerId(peer), &MpiBuffer::contiguous(data.base, data.len, null_mut())),
             None => {}

@@ -5,6 +5,7 @@ use rustmx_settings::SETTINGS;
 use serde::Serialize;
 use tabwriter::Alignment;
 
+use crate::gpu::Gpus;
 use crate::open_mpi::Build;
 use crate::output::{self, print, size, table};
 use crate::settings::{Choices, PREFIX};
@@ -23,6 +24,7 @@ struct Report<'a> {
     build: Build,
     #[serde(flatten)]
     node: Node,
+    gpu: Gpus,
     settings: Vec<Setting<'a>>,
 }
 
@@ -45,7 +47,10 @@ pub fn run(options: &Options, choices: &Choices) -> Result<()> {
         let value = value.map_or(setting.default, String::as_str);
         Setting { name: setting.name, value, default: setting.default, help: setting.help }
     });
-    let report = Report { build, node, settings: settings.collect() };
+    let reads =
+        |each: &Transport| each.problem.is_none() && ["rc_", "dc_"].iter().any(|kind| each.name.starts_with(kind));
+    let gpu = Gpus::survey(choices.parse()?.gpu, node.transports.iter().any(reads));
+    let report = Report { build, node, gpu, settings: settings.collect() };
     print(if options.json { serde_json::to_string_pretty(&report)? } else { report.text() })
 }
 
@@ -64,6 +69,7 @@ impl Report<'_> {
         let sections = [
             ("Available transports", table(available, Alignment::Left)),
             ("Unavailable transports", output::by_reason(unavailable)),
+            ("GPU buffers", self.gpu.describe()),
             ("Settings", settings.collect::<Vec<_>>().join("\n")),
             ("Warnings", warnings.iter().map(|warning| format!("  {warning}")).collect::<Vec<_>>().join("\n")),
         ];

@@ -2,6 +2,7 @@
 //! themselves: whatever hangs or crashes in a transport, someone is left to say so.
 
 mod check;
+mod gpu;
 mod info;
 mod open_mpi;
 mod output;
@@ -35,7 +36,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the build, ports, transports and settings, and why anything is unavailable
+    /// Show the build, ports, transports, GPUs and settings, and why anything is unavailable
     Info(info::Options),
     /// Send checked data of every size class over each transport and port
     Check(check::Options),

@@ -30,6 +30,9 @@ pub struct Options {
     // The default outlasts the transports' own patience, since they can say more of the cause.
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub timeout: Duration,
+    /// Keep the messages in GPU memory
+    #[arg(long)]
+    gpu: bool,
 }
 
 impl Options {
@@ -148,6 +151,7 @@ pub struct Pair {
     workers: [Worker; 2],
     heard: Receiver<(usize, Heard)>,
     timeout: Duration,
+    gpu: bool,
     greeted: bool,
     pub warnings: BTreeSet<String>,
 }
@@ -156,7 +160,14 @@ impl Pair {
     pub fn start(options: &Options) -> Result<Self> {
         let (listener, heard) = mpsc::channel();
         let workers = [Worker::start(0, options, listener.clone())?, Worker::start(1, options, listener)?];
-        let mut pair = Self { workers, heard, timeout: options.timeout, greeted: false, warnings: BTreeSet::new() };
+        let mut pair = Self {
+            workers,
+            heard,
+            timeout: options.timeout,
+            gpu: options.gpu,
+            greeted: false,
+            warnings: BTreeSet::new(),
+        };
         let versions = pair.listen(|reply| if let Reply::Hello(version) = reply { Some(version) } else { None })?;
         for (version, Worker { title, .. }) in versions.iter().zip(&pair.workers) {
             ensure!(
@@ -184,7 +195,7 @@ impl Pair {
 
     /// Opens both ends and gives each the address of its rank in `peers`. Returns the transport, or why there is none.
     pub fn connect(&mut self, [first, second]: [Choices; 2], peers: [usize; 2]) -> Result<Result<String, String>> {
-        let orders = [Order::Open { choices: first, rank: 0 }, Order::Open { choices: second, rank: 1 }];
+        let orders = [(first, 0), (second, 1)].map(|(choices, rank)| Order::Open { choices, rank, gpu: self.gpu });
         let addresses = self.ask(orders, |reply| if let Reply::Address(bytes) = reply { Some(bytes) } else { None });
         let addresses = addresses.context("opening")?;
         let orders = peers.map(|peer| Order::Connect(addresses[peer].clone()));

@@ -19,7 +19,7 @@ const LONGEST_LINE: u64 = 1 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
     Survey(Choices),
-    Open { choices: Choices, rank: u32 },
+    Open { choices: Choices, rank: u32, gpu: bool },
     Connect(Vec<u8>),
     Exchange(Batch),
     Measure(Workload),

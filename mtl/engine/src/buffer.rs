@@ -1,6 +1,6 @@
 //! The memory that an operation sends from or receives into.
 
-use rustmx_memory::{Stores, copy_short, copy_with};
+use rustmx_memory::{Stores, copy_short, copy_with, gpu};
 
 use crate::operation::Status;
 
@@ -45,6 +45,12 @@ pub unsafe trait Buffer {
         true
     }
 
+    /// Present if it lies on a GPU. It is then no slice, and what is unpacked may arrive only when this is finished or
+    /// dropped, which whoever takes the completion must do.
+    fn gpu(&mut self) -> Option<&mut gpu::Buffer> {
+        None
+    }
+
     /// A chance to end a receive on the spot, when its message has come in one piece. After `true` the buffer is
     /// dropped, and there is no completion.
     fn received(&mut self, _status: Status) -> bool {
@@ -69,6 +75,26 @@ pub(crate) fn unpack_clipped(buffer: &mut impl Buffer, position: usize, bytes: &
     }
 }
 
+/// Like `unpack_clipped` for a whole message, which is in place afterwards.
+#[inline(always)]
+pub(crate) fn unpack_whole(buffer: &mut impl Buffer, bytes: &[u8]) {
+    #[inline(never)]
+    fn with_care(buffer: &mut impl Buffer, bytes: &[u8]) {
+        let fits = bytes.len().min(buffer.size());
+        if fits > 0 {
+            buffer.unpack(0, &bytes[..fits]);
+        }
+        if let Some(gpu) = buffer.gpu() {
+            gpu.finish();
+        }
+    }
+
+    match buffer.as_mut_slice().and_then(|all| all.get_mut(..bytes.len())) {
+        Some(room) => copy_short(bytes, room),
+        None => with_care(buffer, bytes),
+    }
+}
+
 /// Copies the bytes that fit, once where either side is contiguous.
 pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
     /// Stays in the first-level cache between the two copies.
@@ -78,6 +104,9 @@ pub(crate) fn copy<B: Buffer>(from: &mut B, to: &mut B) {
         return unpack_clipped(to, 0, bytes);
     }
     let wanted = from.size().min(to.size());
+    if wanted > 0 && to.gpu().zip(from.gpu()).is_some_and(|(to, from)| to.copy_from(from, wanted)) {
+        return;
+    }
     let mut position =
         to.as_mut_slice().filter(|_| wanted > 0).map_or(0, |out| from.pack(0, &mut out[..wanted], Stores::Cached));
     if position < wanted {

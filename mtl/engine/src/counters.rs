@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use rustmx_fabric::{RDMA_COUNTERS, Tcp, transport_names};
+use rustmx_memory::gpu;
 use rustmx_transport::Transport;
 
 /// A power of two, so that the short path needs no bounds check, and enough for every transport.
@@ -28,13 +29,14 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The engine's own, with `peaks` in the order of `PEAKS`, and then the transport's.
+    /// The engine's own, with `peaks` in the order of `PEAKS`, and then the transport's and the GPUs'.
     pub fn list(&self, peaks: [usize; PEAKS.len()], transport: &impl Transport) -> Vec<(String, u64)> {
         let sent =
             (0..self.transports.len()).flat_map(|row| self.sent.as_flattened().iter().map(move |unit| unit[row]));
         // Several endpoints report under the same names.
         let mut sums = BTreeMap::new();
         transport.counters(&mut |name, value| *sums.entry(name.to_string()).or_default() += value);
+        sums.extend(gpu::counters().filter(|&(_, value)| value > 0).map(|(name, value)| (name.into(), value)));
         own_names(&self.transports).zip(sent.chain(peaks.map(|peak| peak as u64))).chain(sums).collect()
     }
 
@@ -61,5 +63,7 @@ fn own_names(transports: &[&str]) -> impl Iterator<Item = String> {
 
 /// Every counter that an engine may report.
 pub fn counter_names() -> Vec<String> {
-    own_names(&transport_names()).chain(RDMA_COUNTERS.iter().chain(&Tcp::COUNTERS).map(|&name| name.into())).collect()
+    own_names(&transport_names())
+        .chain(RDMA_COUNTERS.iter().chain(&Tcp::COUNTERS).chain(&gpu::COUNTERS).map(|&name| name.into()))
+        .collect()
 }

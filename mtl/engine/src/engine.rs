@@ -67,7 +67,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     #[inline(always)]
     pub fn progress(&mut self) -> usize {
         let events = self.fabric.progress(&mut self.state);
-        if self.state.pulled.is_empty() { events } else { events + self.state.rescue_stalled(&mut self.fabric, events) }
+        if self.state.pulled.is_empty() { events } else { events + self.state.tend_transfers(&mut self.fabric, events) }
     }
 
     /// Takes in all that has arrived, on every lane.

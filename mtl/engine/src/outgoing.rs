@@ -38,8 +38,9 @@ impl<B: Buffer> State<B> {
             if !small || held {
                 offer(transport, send, handle, lane)?;
                 send.stage = Stage::Offered { held };
-                // With other sends under way, the round trip is not idle.
-                if only_send && !held && send.buffer.rewinds() {
+                // With other sends under way, the round trip is not idle. Nor is it worth staging what will be read.
+                let will_be_read = send.exposed.is_some() && send.buffer.gpu().is_some();
+                if only_send && !held && !will_be_read && send.buffer.rewinds() {
                     let end = len.min(lane.lead as usize);
                     while send.position < end
                         && send_piece(transport, send, PieceHeader::lead(send.position), cut).is_ok()
@@ -127,8 +128,13 @@ fn offer<B: Buffer>(
         Reads::OnStall => true,
         Reads::From(least) => len >= least as usize,
     };
-    if readable && send.exposed.is_none() {
-        send.exposed = remote::expose(transport, send.peer, &send.buffer).map(Box::new);
+    if send.exposed.is_none() {
+        let exposed = match send.buffer.gpu() {
+            Some(gpu) => remote::expose_gpu(transport, send.peer, lane, gpu),
+            None if readable => remote::expose(transport, send.peer, &send.buffer).map(|(it, key)| (Some(it), key)),
+            None => None,
+        };
+        send.exposed = exposed.map(Box::new);
     }
     let key = send.exposed.as_ref().map_or(&[][..], |exposed| &exposed.1);
     let header = LongHeader::offer(Announcement { envelope: send.envelope, len, send: Some(handle) });

@@ -2,7 +2,7 @@
 
 use rustmx_transport::Transport;
 
-use crate::buffer::{Buffer, unpack_clipped};
+use crate::buffer::{Buffer, unpack_whole};
 use crate::engine::Engine;
 use crate::flow::Arriving;
 use crate::matching::{Envelope, Matcher, Pattern};
@@ -95,7 +95,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 // An offer names its send too.
                 let whole = message.announcement.send.is_none() && message.bytes.len() == message.announcement.len;
                 if whole {
-                    unpack_clipped(&mut buffer, 0, &message.bytes);
+                    unpack_whole(&mut buffer, &message.bytes);
                     unannounced = Some(message.status()).filter(|&status| !buffer.received(status));
                 }
                 whole
@@ -140,7 +140,7 @@ impl<B: Buffer> State<B> {
             slot,
             #[inline(always)]
             |Receive { buffer, .. }| {
-                unpack_clipped(buffer, 0, payload);
+                unpack_whole(buffer, payload);
                 buffer.received(Status { source, tag, len: payload.len() })
             },
         );

@@ -16,7 +16,8 @@ pub struct Send<B> {
     pub stage: Stage,
     /// The next byte to pack.
     pub position: usize,
-    pub exposed: Option<Box<(Exposure, RemoteKey)>>,
+    /// The key that was offered, and the transport's exposure if the key is the transport's.
+    pub exposed: Option<Box<(Option<Exposure>, RemoteKey)>>,
     /// Nobody waits for it: see `Engine::detach`.
     pub detached: bool,
     /// A `Cancel` has gone to the receiver.

@@ -1,11 +1,12 @@
 //! The receiver's side of an offered message.
 //!
 //! Pulled fragments fill the buffer from the front, and remote reads from the back. Usually one of the two does it all.
-//! When a sender stalls, reads take over until it wakes or they meet its fragments.
+//! When a sender stalls, reads take over until it wakes or they meet its fragments. Between the GPUs of a node, a copy
+//! from a mapping of the sender's memory takes the place of a read.
 
 use std::time::Instant;
 
-use rustmx_fabric::{Fabric, Health, Peers, Violation};
+use rustmx_fabric::{Fabric, GpuWay, Health, Peers, Violation, gpu_way};
 use rustmx_memory::copy_ahead_of;
 use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
@@ -29,7 +30,18 @@ impl<B: Buffer> State<B> {
         let peer = transfer.peer;
         let Some(lane) = fabric.lane(peer) else { return };
         transfer.owes_done = !transfer.key.is_empty();
-        if buffer.as_slice().is_none() || lane.reads == Reads::Never {
+        let missing = transfer.front..transfer.back;
+        if let Some(gpu) = buffer.gpu()
+            && gpu_way(&lane) == GpuWay::Mapping
+            && gpu.import(&transfer.key, missing.clone())
+        {
+            (transfer.back, transfer.reading, transfer.keeps_lead) = (missing.start, missing.len(), false);
+            self.imports.push_back(receive);
+            self.pulled.entry(peer).or_default();
+            return;
+        }
+        let readable = buffer.as_slice().is_some() || (buffer.gpu().is_some() && gpu_way(&lane) == GpuWay::Card);
+        if !readable || lane.reads == Reads::Never {
             transfer.key.clear();
         }
         if matches!(lane.reads, Reads::From(_)) && self.read_back(&mut fabric.transport, receive, usize::MAX) {
@@ -53,9 +65,28 @@ impl<B: Buffer> State<B> {
         true
     }
 
-    /// Starts a read from a sender that has sent no fragment since the last check.
+    /// Does for the receives of offered messages what no transport's event will prompt.
     #[inline(never)]
-    pub(crate) fn rescue_stalled(&mut self, fabric: &mut Fabric<impl Transport>, events: usize) -> usize {
+    pub(crate) fn tend_transfers(&mut self, fabric: &mut Fabric<impl Transport>, events: usize) -> usize {
+        let imported = if self.imports.is_empty() { 0 } else { self.finish_imports(fabric) };
+        imported + self.rescue_stalled(fabric, events)
+    }
+
+    /// A context's copies finish in order, so only the oldest is asked about.
+    #[cold]
+    fn finish_imports(&mut self, fabric: &mut Fabric<impl Transport>) -> usize {
+        let waiting = self.imports.len();
+        while let Some(&receive) = self.imports.front()
+            && self.transfer(receive).and_then(|(buffer, _)| buffer.gpu()).expect("an import's buffer").has_imported()
+        {
+            self.imports.pop_front();
+            self.on_read(&fabric.peers, receive, Ok(()));
+        }
+        waiting - self.imports.len() + fabric.settle(self)
+    }
+
+    /// Starts a read from a sender that has sent no fragment since the last check.
+    fn rescue_stalled(&mut self, fabric: &mut Fabric<impl Transport>, events: usize) -> usize {
         // A rank with other things to do loses more by a needless read, and looks at the clock only now and then.
         if events > 0 && self.next_stall_check.is_some() {
             self.busy_polls = self.busy_polls.wrapping_add(1);
@@ -90,7 +121,7 @@ impl<B: Buffer> State<B> {
                 }
                 receives.pop_front();
             }
-            !receives.is_empty()
+            !receives.is_empty() || !self.imports.is_empty()
         });
         self.pulled = pulled;
         // One read at a time, with a poll between, shows whether the sender has woken.
@@ -150,6 +181,8 @@ impl<B: Buffer> State<B> {
         if result.is_err() || !sound {
             transfer.back += len;
             transfer.key.clear();
+        } else if let Some(gpu) = buffer.gpu() {
+            gpu.note_read(len);
         }
         debug_assert!(transfer.back <= buffer.size());
         if transfer.front == transfer.back || !sound {

@@ -54,6 +54,9 @@ pub struct State<B> {
     pub budget: Budget,
     /// Pulled receives that could be read instead, by sender.
     pub pulled: HashMap<PeerId, Pulled>,
+    /// Receives that a GPU is filling from a neighbour's, oldest first. `pulled` is not empty while there are any, so
+    /// that progress tests only that.
+    pub imports: VecDeque<Handle>,
     pub next_stall_check: Option<Instant>,
     /// Of the polls made while there are such receives: how many found something, and whether the last did.
     pub busy_polls: u32,

@@ -25,10 +25,10 @@ impl<B: Buffer> State<B> {
             };
             self.counters.count(self.flows.of(peer).counter_row, protocol, buffer.size());
         }
-        if let Some(exposed) = exposed {
+        if let Some(exposure) = exposed.and_then(|exposed| exposed.0) {
             // A receiver that does not know of the failure must not read what the user puts in the buffer next.
             let end = if matches!(outcome, Outcome::Failed(_)) { Deferred::Revoke } else { Deferred::Withdraw };
-            self.deferred.push_back(end(peer, exposed.0));
+            self.deferred.push_back(end(peer, exposure));
         }
         let culprit = match outcome {
             Outcome::Failed(culprit) => Some(culprit),

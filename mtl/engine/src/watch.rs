@@ -20,6 +20,7 @@ const TIME_TO_CANCEL: Duration = Duration::from_secs(5);
 impl<B: Buffer> State<B> {
     pub(crate) fn make_round(&mut self, fabric: &mut Fabric<impl Transport>, look: &Look) {
         self.receives.trim();
+        rustmx_memory::gpu::tidy();
         if self.completions.is_empty() {
             self.completions.shrink_to(KEPT_ENTRIES);
         }

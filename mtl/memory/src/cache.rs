@@ -1,5 +1,6 @@
 //! A transport's way into its device's registrations.
 
+use crate::gpu::direct;
 use crate::{Device, Keys, fork, hooks_are_trusted, page_size, process, released};
 use slab::Slab;
 use std::io;
@@ -18,10 +19,13 @@ pub struct Lease {
     pub keys: Keys,
 }
 
-struct Held {
-    entry: usize,
-    /// The process's count when the lease began.
-    forks: u64,
+enum Held {
+    /// `forks` is the process's count when the lease began.
+    Host {
+        entry: usize,
+        forks: u64,
+    },
+    Gpu(direct::Registered),
 }
 
 /// All caches that are open on one device share its registrations. Each has leases and counters of its own.
@@ -43,6 +47,9 @@ impl Cache {
 
     /// Pins nothing new unless `reserve` bytes of locked memory are left for [`crate::with_room`].
     pub fn acquire(&mut self, address: usize, len: usize, purpose: Purpose, reserve: usize) -> io::Result<Lease> {
+        if let Some(lent) = direct::lent(address) {
+            return self.acquire_lent(&lent);
+        }
         let page = page_size();
         let end = address.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
         let pages = address / page * page..end.ok_or(io::ErrorKind::InvalidInput)?;
@@ -68,23 +75,39 @@ impl Cache {
             process.devices[self.device].table.insert(pages, registration, reusable)
         };
         let keys = process.devices[self.device].table.registration(entry).keys();
-        Ok(Lease { id: self.leases.insert(Held { entry, forks: process.forks }), keys })
+        Ok(Lease { id: self.leases.insert(Held::Host { entry, forks: process.forks }), keys })
+    }
+
+    /// GPU memory counts against no limit of the host's, and no hook hears when it is freed.
+    fn acquire_lent(&mut self, lent: &direct::Lent) -> io::Result<Lease> {
+        let (registered, hit) = direct::register(process::lock().devices[self.device].device.as_ref(), lent);
+        *(if hit { &mut self.hits } else { &mut self.misses }) += 1;
+        match &*registered {
+            &Ok((keys, _)) => Ok(Lease { id: self.leases.insert(Held::Gpu(registered)), keys }),
+            Err(why) => {
+                self.failures += 1;
+                Err(io::Error::other(why.clone()))
+            }
+        }
     }
 
     /// Returns false if a fork may have parted the process from the pinned pages, so that what the device wrote is lost.
     pub fn release(&mut self, lease: usize) -> bool {
         let Some(held) = self.leases.try_remove(lease) else { return false };
+        let Held::Host { entry, forks } = held else { return true };
         let mut process = process::lock();
-        let forked = process.forks != held.forks;
+        let forked = process.forks != forks;
         let open = &mut process.devices[self.device];
-        open.table.release(held.entry);
+        open.table.release(entry);
         !forked || open.device.copies_on_fork()
     }
 
     /// Like `release`, but the keys stop working as soon as no other transfer uses them.
     pub fn revoke(&mut self, lease: usize) {
-        if let Some(held) = self.leases.get(lease) {
-            process::lock().devices[self.device].table.retire(held.entry);
+        match self.leases.get(lease) {
+            Some(&Held::Host { entry, .. }) => process::lock().devices[self.device].table.retire(entry),
+            Some(Held::Gpu(registered)) => direct::retire(registered),
+            None => {}
         }
         self.release(lease);
     }
@@ -116,8 +139,13 @@ impl Drop for Cache {
         let table = &mut process.devices[self.device].table;
         for held in self.leases.drain() {
             // A peer may still have the key.
-            table.retire(held.entry);
-            table.release(held.entry);
+            match held {
+                Held::Host { entry, .. } => {
+                    table.retire(entry);
+                    table.release(entry);
+                }
+                Held::Gpu(registered) => direct::retire(&registered),
+            }
         }
         process.close(self.device);
     }

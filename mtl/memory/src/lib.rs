@@ -3,11 +3,14 @@
 //! A transport opens a [`Cache`] on a [`Device`], and leases a registration for each transfer. Registrations are kept
 //! for reuse only while memory hooks report every page that leaves the process. All devices draw on one limit on
 //! locked memory, so whoever pins anything else does so through [`with_room`].
+//!
+//! Memory that the processor cannot reach is the business of [`gpu`].
 
 mod cache;
 mod copy;
 #[allow(unsafe_code)]
 mod fork;
+pub mod gpu;
 mod heap;
 mod hooks;
 mod kernel;
@@ -28,6 +31,7 @@ pub use rustix::param::page_size;
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
 /// Whatever can pin pages: for RDMA, a protection domain.
 pub trait Device: Send {
@@ -37,6 +41,11 @@ pub trait Device: Send {
     /// Pins whole pages. It fails with `ENOMEM` at the limit on locked memory, and with `EFAULT` if it may not
     /// reach them. Children of `fork` must still get the pages.
     fn register(&self, pages: Range<usize>, writable: bool) -> io::Result<Box<dyn Registration>>;
+
+    /// Registers all of a dmabuf, for writing too, under the addresses `pages`.
+    fn register_dmabuf(&self, _file: BorrowedFd, _pages: Range<usize>) -> io::Result<Box<dyn Registration>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Whether the kernel gives a forked child its own copy of pinned pages.
     fn copies_on_fork(&self) -> bool;

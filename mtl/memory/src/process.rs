@@ -1,5 +1,6 @@
 //! The registrations of all devices, under one lock. They share the limit on locked memory, and a fork strikes them all.
 
+use crate::gpu::direct;
 use crate::released::Reader;
 use crate::table::Table;
 use crate::{Device, Registration};
@@ -67,7 +68,7 @@ impl Process {
     pub fn close(&mut self, device: usize) {
         self.devices[device].caches -= 1;
         if self.devices[device].caches == 0 {
-            self.devices.remove(device);
+            direct::forget_device(self.devices.remove(device).device.as_ref());
         }
     }
 

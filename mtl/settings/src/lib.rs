@@ -6,11 +6,13 @@ pub mod log;
 use std::time::Duration;
 
 use rustmx_fabric::transport_names;
+use rustmx_memory::gpu::{self, Choice};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub fabric: rustmx_fabric::Options,
     pub engine: rustmx_engine::Options,
+    pub gpu: gpu::Options,
     pub verbose: bool,
     /// Only Open MPI's component reads these two.
     pub priority: u16,
@@ -129,6 +131,25 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "gpu",
+        default: "auto",
+        help: "How GPU buffers are reached, where Open MPI supports them. At auto, by NVIDIA's driver if Open MPI has chosen \
+               CUDA. At accelerator, always by Open MPI 5's framework. At no, every buffer is taken to be the host's.",
+        apply: |settings, text| gpu_choice(text).map(|value| settings.gpu.choice = value),
+    },
+    Setting {
+        name: "gpu_ipc_limit",
+        default: "8g",
+        help: "Bytes of its neighbours' GPU memory that a rank keeps mapped. At 0, CUDA IPC is not used.",
+        apply: |settings, text| size(text).map(|value| settings.gpu.ipc_limit = value),
+    },
+    Setting {
+        name: "gpu_direct",
+        default: "no",
+        help: "Let RDMA cards read from and into GPU memory, by dmabuf or peermem. It has not run on real hardware.",
+        apply: |settings, text| switch(text).map(|value| settings.gpu.direct = value),
+    },
+    Setting {
         name: "shortcut",
         default: "yes",
         help: "Under the cm PML, serve every call from rustmx's own table. At no, every call passes through cm's requests.",
@@ -156,8 +177,8 @@ pub const SETTINGS: &[Setting] = &[
 
 impl Default for Settings {
     fn default() -> Self {
-        let (fabric, engine, verbose, priority, shortcut) = Default::default();
-        let mut settings = Self { fabric, engine, verbose, priority, shortcut };
+        let (fabric, engine, gpu, verbose, priority, shortcut) = Default::default();
+        let mut settings = Self { fabric, engine, gpu, verbose, priority, shortcut };
         for setting in SETTINGS {
             (setting.apply)(&mut settings, setting.default).expect("a default is allowed");
         }
@@ -198,6 +219,15 @@ fn transports(text: &str) -> Result<Vec<&'static str>, String> {
     };
     let listed = items(text).map(known).collect::<Result<Vec<_>, _>>()?;
     if listed.is_empty() { Err(allowed()) } else { Ok(listed) }
+}
+
+fn gpu_choice(text: &str) -> Result<Choice, String> {
+    match (text.to_ascii_lowercase().as_str(), switch(text)) {
+        ("auto", _) | (_, Ok(true)) => Ok(Choice::Auto),
+        ("accelerator", _) => Ok(Choice::Accelerator),
+        ("none", _) | (_, Ok(false)) => Ok(Choice::None),
+        _ => Err("give auto, accelerator or no".into()),
+    }
 }
 
 fn number<N: TryFrom<u64>>(text: &str, range: std::ops::RangeInclusive<u64>) -> Result<N, String> {

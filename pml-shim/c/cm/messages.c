@@ -6,10 +6,16 @@
 
 opal_atomic_int32_t cm_buffered_sends;
 
+/* The convertor's own flag will not do: it is for the buffer's address, which may be MPI_BOTTOM. */
+static inline RustmxData data_at(const void *buffer, opal_convertor_t *convertor, layout_t *layout)
+{
+    ompi_datatype_t *type = (ompi_datatype_t *)convertor->pDesc;
+    return shim_data(buffer, convertor->count, type, shim_locate(buffer, convertor->count, type), layout);
+}
+
 static inline RustmxData data_of(opal_convertor_t *convertor, layout_t *layout)
 {
-    return shim_data(convertor->pBaseBuf, convertor->count, (ompi_datatype_t *)convertor->pDesc,
-                     shim_on_device(convertor) ? convertor : NULL, layout);
+    return data_at(convertor->pBaseBuf, convertor, layout);
 }
 
 /* For a contiguous Send or Isend, cm 4.1 fills in only part of the convertor, and none of the type's flags. */
@@ -20,9 +26,8 @@ static inline RustmxData data_to_send(opal_convertor_t *convertor, layout_t *lay
         /* Up to 4.1.5 the pointer already includes the type's offset. */
         ptrdiff_t offset = convertor->pDesc->true_lb;
         uintptr_t first = (uintptr_t)convertor->pBaseBuf + (OMPI_AT_LEAST(4, 1, 6) ? offset : 0);
-        if (!OPAL_CUDA_SUPPORT) return (RustmxData){(uint8_t *)first, convertor->local_size, NULL};
-        /* Only a whole convertor knows device memory. */
-        opal_convertor_prepare_for_send(convertor, convertor->pDesc, convertor->count, (void *)(first - offset));
+        if (shim_may_have_gpus()) return data_at((void *)(first - offset), convertor, layout);
+        return (RustmxData){(uint8_t *)first, convertor->local_size, NULL};
     }
 #endif
     return data_of(convertor, layout);

@@ -26,12 +26,14 @@ static int send_buffered(const void *buffer, size_t count, ompi_datatype_t *type
     /* cm refuses the send if the room is still held by one whose answer has come, but has not been read. */
     if (cm_buffered_sends > 0) rustmx_drain();
     uint8_t *packed = NULL;
-    /* cm would pack it with the faulty convertor of 5.0. */
-    if (OMPI_AT_LEAST(5, 0, 0) && !shim_devices && !shim_is_contiguous(type, count)) {
+    size_t gpu = shim_locate(buffer, count, type);
+    /* cm would pack it with the convertor, which is faulty in 5.0, and takes a call for each block on a GPU. */
+    if (gpu || (OMPI_AT_LEAST(5, 0, 0) && !shim_is_contiguous(type, count))) {
         layout_t layout;
-        RustmxData data = shim_data(buffer, count, type, NULL, &layout);
+        RustmxData data = shim_data(buffer, count, type, gpu, &layout);
         if (!(packed = malloc(data.len))) return OMPI_ERR_OUT_OF_RESOURCE;
-        count = shim_pack(data.layout, packed, data.len);
+        rustmx_pack(&data, packed);
+        count = data.len;
         buffer = packed;
         type = MPI_PACKED;
     }

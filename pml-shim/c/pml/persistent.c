@@ -42,7 +42,6 @@ static void rewind_layout(buffer_t *buffer)
     layout_t *layout = &buffer->layout;
     layout->origin = (uintptr_t)buffer->data.base;
     layout->entry = layout->block = layout->offset = layout->depth = 0;
-    if (buffer->convertor) opal_convertor_set_position(buffer->convertor, &(size_t){0});
 }
 
 static inline int start_send(full_request_t *request)

@@ -1,7 +1,10 @@
 /* Our own table of PML functions, which serves every call without cm's requests or Open MPI's convertor.
  *
  * A blocking call's request lies on its stack, and the others come from two pools. Those of the plain pool carry only
- * contiguous memory, and are kept ready to be non-blocking receives, the commonest kind. */
+ * contiguous host memory, and are kept ready to be non-blocking receives, the commonest kind.
+ *
+ * The four busiest entries take every buffer to be the host's. Where there may be GPUs, the table has their twins
+ * instead, whose names end in `_anywhere`: each asks where the buffer is, and hands the host's straight on. */
 #pragma once
 
 #include "../collectives.h"
@@ -26,8 +29,6 @@ typedef struct {
     RustmxData data;
     /* Held for the layout's sake, or null. */
     ompi_datatype_t *type;
-    /* Present where buffers may be on a GPU and this one is. */
-    opal_convertor_t *convertor;
     layout_t layout;
 } buffer_t;
 
@@ -47,8 +48,6 @@ typedef struct {
 /* requests.c */
 /* Plain requests that were freed without threads, and so need no atomic list. */
 extern request_t *pml_spare;
-/* The flag of the datatypes whose buffers are plain bytes. None has it where buffers may be on a GPU. */
-extern uint16_t pml_plain_flag;
 request_t *pml_new_request(ompi_communicator_t *comm, bool is_send, bool full);
 bool pml_end_at_once(RustmxRequest *request, RustmxStatus status);
 bool pml_end(RustmxRequest *request, RustmxEnding ending, RustmxStatus status, bool in_progress);
@@ -63,15 +62,13 @@ bool pml_poll_briefly(ompi_request_t *request);
 void pml_take_waits(void);
 void pml_restore_waits(void);
 
-/* buffers.c */
-void pml_describe_device(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send);
-void pml_release_device(buffer_t *buffer);
-
 /* sends.c */
 int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
              ompi_communicator_t *comm);
 int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
               ompi_communicator_t *comm, ompi_request_t **request);
+__typeof__(pml_send) pml_send_anywhere;
+__typeof__(pml_isend) pml_isend_anywhere;
 int pml_send_buffered(uint32_t peer, RustmxLabel label, const RustmxData *data, ompi_communicator_t *comm);
 
 /* receives.c */
@@ -79,6 +76,8 @@ int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int source, int 
              ompi_status_public_t *status);
 int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
               ompi_request_t **request);
+__typeof__(pml_recv) pml_recv_anywhere;
+__typeof__(pml_irecv) pml_irecv_anywhere;
 int pml_mrecv(void *buffer, size_t count, ompi_datatype_t *type, struct ompi_message_t **message,
               ompi_status_public_t *status);
 int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, struct ompi_message_t **message,
@@ -93,24 +92,27 @@ int pml_start(size_t count, ompi_request_t **requests);
 
 #pragma GCC visibility pop
 
+/* Whether its buffers are plain bytes, if they are the host's. */
 static inline bool pml_is_plain(const ompi_datatype_t *type)
 {
-    return OPAL_LIKELY(type->super.flags & pml_plain_flag);
+    return OPAL_LIKELY(type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS);
 }
 
-/* `pml_release_buffer` must follow. */
-static inline void pml_describe(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send)
+/* `gpu` is what `shim_locate` has said. `pml_release_buffer` must follow. */
+static inline void pml_describe_on(size_t gpu, buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type)
 {
-    buffer->convertor = NULL;
-    if (OPAL_UNLIKELY(shim_devices)) pml_describe_device(buffer, start, count, type, is_send);
-    buffer->data = shim_data(start, count, type, buffer->convertor, &buffer->layout);
+    buffer->data = shim_data(start, count, type, gpu, &buffer->layout);
     buffer->type = buffer->data.layout ? type : NULL;
     if (buffer->type) OMPI_DATATYPE_RETAIN(type);
 }
 
+static inline void pml_describe(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send)
+{
+    pml_describe_on(shim_locate(start, count, type), buffer, start, count, type);
+}
+
 static inline void pml_release_buffer(buffer_t *buffer)
 {
-    if (OPAL_UNLIKELY(buffer->convertor)) pml_release_device(buffer);
     if (buffer->type) OMPI_DATATYPE_RELEASE(buffer->type);
 }
 

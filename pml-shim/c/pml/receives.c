@@ -12,19 +12,26 @@ static inline int wait_for_message(request_t *request, ompi_status_public_t *sta
 }
 
 /* Holds the communicator and the datatype, which another thread may free meanwhile. */
-__attribute__((noinline)) static int receive_any(void *start, size_t count, ompi_datatype_t *type, int source, int tag,
-                                                 ompi_communicator_t *comm, ompi_status_public_t *status)
+__attribute__((always_inline)) static inline int receive_on(size_t gpu, void *start, size_t count, ompi_datatype_t *type,
+                                                            int source, int tag, ompi_communicator_t *comm,
+                                                            ompi_status_public_t *status)
 {
     request_t request;
     buffer_t buffer;
     pml_on_stack(&request);
-    pml_describe(&buffer, start, count, type, false);
+    pml_describe_on(gpu, &buffer, start, count, type);
     shim_hold_comm(comm);
     rustmx_receive(shim_label(comm, source, tag), &buffer.data, &request.engine);
     int result = wait_for_message(&request, status);
     shim_release_comm(comm);
     pml_release_buffer(&buffer);
     return result;
+}
+
+__attribute__((noinline)) static int receive_any(void *start, size_t count, ompi_datatype_t *type, int source, int tag,
+                                                 ompi_communicator_t *comm, ompi_status_public_t *status)
+{
+    return receive_on(0, start, count, type, source, tag, comm, status);
 }
 
 int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
@@ -37,6 +44,14 @@ int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int source, int 
     rustmx_receive_bytes(shim_context(comm), (uint32_t)source, tag, shim_first_byte(buffer, type),
                          count * type->super.size, &request.engine);
     return wait_for_message(&request, status);
+}
+
+int pml_recv_anywhere(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
+                      ompi_status_public_t *status)
+{
+    size_t gpu = shim_locate(buffer, count, type);
+    if (gpu) return receive_on(gpu, buffer, count, type, source, tag, comm, status);
+    return pml_recv(buffer, count, type, source, tag, comm, status);
 }
 
 int pml_mrecv(void *start, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status)
@@ -53,13 +68,13 @@ int pml_mrecv(void *start, size_t count, ompi_datatype_t *type, ompi_message_t *
     return result;
 }
 
-static request_t *new_receive(void *start, size_t count, ompi_datatype_t *type, ompi_communicator_t *comm,
-                              RustmxData *data)
+static inline request_t *new_receive(size_t gpu, void *start, size_t count, ompi_datatype_t *type,
+                                     ompi_communicator_t *comm, RustmxData *data)
 {
-    request_t *request = pml_new_request(comm, false, !pml_is_plain(type));
+    request_t *request = pml_new_request(comm, false, gpu || !pml_is_plain(type));
     *data = (RustmxData){shim_first_byte(start, type), count * type->super.size, NULL};
     if (request && request->full) {
-        pml_describe(&((full_request_t *)request)->buffer, start, count, type, false);
+        pml_describe_on(gpu, &((full_request_t *)request)->buffer, start, count, type);
         *data = ((full_request_t *)request)->buffer.data;
     }
     return request;
@@ -68,7 +83,7 @@ static request_t *new_receive(void *start, size_t count, ompi_datatype_t *type, 
 int pml_imrecv(void *start, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **handle)
 {
     RustmxData data;
-    request_t *request = new_receive(start, count, type, (*message)->comm, &data);
+    request_t *request = new_receive(shim_locate(start, count, type), start, count, type, (*message)->comm, &data);
     if (!request) return OMPI_ERR_OUT_OF_RESOURCE;
     /* The request holds it now. */
     shim_release_comm((*message)->comm);
@@ -77,16 +92,23 @@ int pml_imrecv(void *start, size_t count, ompi_datatype_t *type, ompi_message_t 
     return OMPI_SUCCESS;
 }
 
-__attribute__((noinline)) static int start_any(void *start, size_t count, ompi_datatype_t *type, int source, int tag,
-                                               ompi_communicator_t *comm, ompi_request_t **handle)
+__attribute__((always_inline)) static inline int start_on(size_t gpu, void *start, size_t count, ompi_datatype_t *type,
+                                                          int source, int tag, ompi_communicator_t *comm,
+                                                          ompi_request_t **handle)
 {
     static unsigned receives;
     RustmxData data;
-    request_t *request = new_receive(start, count, type, comm, &data);
+    request_t *request = new_receive(gpu, start, count, type, comm, &data);
     if (!request) return OMPI_ERR_OUT_OF_RESOURCE;
     if (shim_breaks_recursion(tag, &receives)) request->mpi.req_complete_cb = shim_await_progress;
     rustmx_receive(shim_label(comm, source, tag), &data, &request->engine);
     return pml_hand_out(request, tag, handle);
+}
+
+__attribute__((noinline)) static int start_any(void *start, size_t count, ompi_datatype_t *type, int source, int tag,
+                                               ompi_communicator_t *comm, ompi_request_t **handle)
+{
+    return start_on(0, start, count, type, source, tag, comm, handle);
 }
 
 /* Both ways end in a jump, so that few registers are saved. */
@@ -107,4 +129,12 @@ int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int source, int
     *handle = &request->mpi;
     return rustmx_receive_bytes(shim_context(comm), (uint32_t)source, tag, shim_first_byte(buffer, type),
                                 count * type->super.size, &request->engine);
+}
+
+int pml_irecv_anywhere(void *buffer, size_t count, ompi_datatype_t *type, int source, int tag, ompi_communicator_t *comm,
+                       ompi_request_t **handle)
+{
+    size_t gpu = shim_locate(buffer, count, type);
+    if (gpu) return start_on(gpu, buffer, count, type, source, tag, comm, handle);
+    return pml_irecv(buffer, count, type, source, tag, comm, handle);
 }

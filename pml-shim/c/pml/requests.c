@@ -9,7 +9,6 @@ enum { REQUESTS_PER_BLOCK = 64 };
 static opal_free_list_t plain_requests, full_requests;
 request_t *pml_spare;
 static bool is_open;
-uint16_t pml_plain_flag;
 
 static inline request_t *request_of(RustmxRequest *engine_request)
 {
@@ -177,7 +176,6 @@ int pml_open(void)
 {
     is_open = true;
     pml_take_waits();
-    pml_plain_flag = shim_devices ? 0 : OPAL_DATATYPE_FLAG_NO_GAPS;
     int plain = open_pool(&plain_requests, OBJ_CLASS(request_t));
     int full = open_pool(&full_requests, OBJ_CLASS(full_request_t));
     return plain != OPAL_SUCCESS ? plain : full;

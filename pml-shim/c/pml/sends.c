@@ -46,11 +46,9 @@ int pml_send_buffered(uint32_t peer, RustmxLabel label, const RustmxData *data, 
         if (room) mca_pml_base_bsend_request_free(room);
         return OMPI_ERR_OUT_OF_RESOURCE;
     }
-    if (data->layout) shim_pack(data->layout, room, data->len);
-    else if (room) memcpy(room, data->base, data->len);
+    if (room) rustmx_pack(data, room);
     request->room = room;
     request->buffer.type = NULL;
-    request->buffer.convertor = NULL;
     rustmx_send(peer, label, false, &(RustmxData){room, data->len, NULL}, &request->plain.engine);
     ompi_request_t *handle = &request->plain.mpi;
     int result = shim_has_failed(handle) ? MPI_ERR_OTHER : OMPI_SUCCESS;
@@ -58,11 +56,12 @@ int pml_send_buffered(uint32_t peer, RustmxLabel label, const RustmxData *data, 
     return result;
 }
 
-__attribute__((noinline)) static int send_any(const void *start, size_t count, ompi_datatype_t *type, int dest, int tag,
-                                              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+__attribute__((always_inline)) static inline int send_from(size_t gpu, const void *start, size_t count,
+                                                           ompi_datatype_t *type, int dest, int tag,
+                                                           mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
 {
     buffer_t buffer;
-    pml_describe(&buffer, start, count, type, true);
+    pml_describe_on(gpu, &buffer, start, count, type);
     uint32_t peer = shim_peer(comm, dest);
     RustmxLabel label = shim_label(comm, comm->c_my_rank, tag);
     bool synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
@@ -71,6 +70,12 @@ __attribute__((noinline)) static int send_any(const void *start, size_t count, o
     else if (synchronous || !shim_try_send(peer, label, &buffer.data)) result = send_and_wait(peer, label, synchronous, &buffer.data);
     pml_release_buffer(&buffer);
     return result;
+}
+
+__attribute__((noinline)) static int send_any(const void *start, size_t count, ompi_datatype_t *type, int dest, int tag,
+                                              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    return send_from(0, start, count, type, dest, tag, mode, comm);
 }
 
 int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
@@ -82,21 +87,31 @@ int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int dest, 
                              shim_first_byte(buffer, type), count * type->super.size);
 }
 
-__attribute__((noinline)) static int start_any(const void *start, size_t count, ompi_datatype_t *type, int dest, int tag,
-                                               mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
-                                               ompi_request_t **handle)
+int pml_send_anywhere(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                      mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    size_t gpu = shim_locate(buffer, count, type);
+    if (gpu) return send_from(gpu, buffer, count, type, dest, tag, mode, comm);
+    return pml_send(buffer, count, type, dest, tag, mode, comm);
+}
+
+__attribute__((always_inline)) static inline int start_from(size_t gpu, const void *start, size_t count,
+                                                            ompi_datatype_t *type, int dest, int tag,
+                                                            mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                                                            ompi_request_t **handle)
 {
     static unsigned sends;
     if (mode == MCA_PML_BASE_SEND_BUFFERED) {
-        int result = send_any(start, count, type, dest, tag, mode, comm);
+        int result = gpu ? send_from(gpu, start, count, type, dest, tag, mode, comm)
+                         : send_any(start, count, type, dest, tag, mode, comm);
         if (result == OMPI_SUCCESS) *handle = &ompi_request_empty;
         return result;
     }
-    request_t *request = pml_new_request(comm, true, !pml_is_plain(type));
+    request_t *request = pml_new_request(comm, true, gpu || !pml_is_plain(type));
     if (!request) return OMPI_ERR_OUT_OF_RESOURCE;
     RustmxData bytes = {shim_first_byte(start, type), count * type->super.size, NULL}, *data = &bytes;
     if (request->full) {
-        pml_describe(&((full_request_t *)request)->buffer, start, count, type, true);
+        pml_describe_on(gpu, &((full_request_t *)request)->buffer, start, count, type);
         data = &((full_request_t *)request)->buffer.data;
     }
     uint32_t peer = shim_peer(comm, dest);
@@ -110,6 +125,13 @@ __attribute__((noinline)) static int start_any(const void *start, size_t count, 
     return pml_hand_out(request, tag, handle);
 }
 
+__attribute__((noinline)) static int start_any(const void *start, size_t count, ompi_datatype_t *type, int dest, int tag,
+                                               mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                                               ompi_request_t **handle)
+{
+    return start_from(0, start, count, type, dest, tag, mode, comm, handle);
+}
+
 int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag, mca_pml_base_send_mode_t mode,
               ompi_communicator_t *comm, ompi_request_t **request)
 {
@@ -121,4 +143,12 @@ int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int dest,
     /* As ob1 does: all that a send's status tells is that it was not cancelled. */
     *request = &ompi_request_empty;
     return OMPI_SUCCESS;
+}
+
+int pml_isend_anywhere(const void *buffer, size_t count, ompi_datatype_t *type, int dest, int tag,
+                       mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **request)
+{
+    size_t gpu = shim_locate(buffer, count, type);
+    if (gpu) return start_from(gpu, buffer, count, type, dest, tag, mode, comm, request);
+    return pml_isend(buffer, count, type, dest, tag, mode, comm, request);
 }

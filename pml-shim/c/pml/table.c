@@ -27,11 +27,11 @@ static int probe(int source, int tag, ompi_communicator_t *comm, ompi_status_pub
 
 void pml_fill_table(mca_pml_base_module_t *table)
 {
-    table->pml_send = pml_send;
-    table->pml_isend = pml_isend;
+    table->pml_send = shim_gpus ? pml_send_anywhere : pml_send;
+    table->pml_isend = shim_gpus ? pml_isend_anywhere : pml_isend;
     table->pml_isend_init = pml_isend_init;
-    table->pml_recv = pml_recv;
-    table->pml_irecv = pml_irecv;
+    table->pml_recv = shim_gpus ? pml_recv_anywhere : pml_recv;
+    table->pml_irecv = shim_gpus ? pml_irecv_anywhere : pml_irecv;
     table->pml_irecv_init = pml_irecv_init;
     table->pml_start = pml_start;
     table->pml_probe = probe;

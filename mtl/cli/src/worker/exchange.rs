@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use rustmx::{Completion, Request};
 
+use super::messenger::Messenger;
 use super::{DATA, End};
 use crate::check::{Batch, Way};
 
@@ -22,52 +22,50 @@ fn content(batch: &Batch, sender: u32, index: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-impl End {
+impl<M: Messenger> End<M> {
     pub(super) fn exchange(&mut self, batch: &Batch) -> Result<()> {
         let sizes = batch.class.sizes();
         let (sends, receives) = if batch.way == Way::Unexpected {
-            let sends = self.send_all(batch, &sizes);
+            let sends = self.send_all(batch, &sizes)?;
             self.meet()?;
-            (sends, self.receive_all(&sizes))
+            (sends, self.receive_all(&sizes)?)
         } else {
-            let receives = self.receive_all(&sizes);
+            let receives = self.receive_all(&sizes)?;
             self.meet()?;
-            (self.send_all(batch, &sizes), receives)
+            (self.send_all(batch, &sizes)?, receives)
         };
         if batch.way == Way::Stalled && self.rank == 0 {
             std::thread::sleep(STALL);
         }
         for (index, (receive, len)) in receives.into_iter().zip(sizes).enumerate() {
-            verify(&self.endpoint.wait(receive)?, &content(batch, self.peer, index, len))?;
+            let (buffer, received) = self.endpoint.wait(receive)?;
+            verify(&self.endpoint.bytes_of(buffer)?, received, &content(batch, self.peer, index, len))?;
         }
         sends.into_iter().try_for_each(|send| self.finish(send).map(drop))
     }
 
-    fn send_all(&mut self, batch: &Batch, sizes: &[usize]) -> Vec<Request> {
+    fn send_all(&mut self, batch: &Batch, sizes: &[usize]) -> Result<Vec<M::Request>> {
         let send = |(index, &len)| {
-            let bytes = content(batch, self.rank, index, len);
-            match batch.way {
-                Way::Synchronous => self.endpoint.send_synchronous(self.peer, DATA, bytes),
-                _ => self.send(DATA, bytes),
-            }
+            let buffer = self.endpoint.buffer_of(content(batch, self.rank, index, len))?;
+            Ok(self.endpoint.send(self.peer, DATA, batch.way == Way::Synchronous, buffer))
         };
         sizes.iter().enumerate().map(send).collect()
     }
 
-    fn receive_all(&mut self, sizes: &[usize]) -> Vec<Request> {
-        sizes.iter().map(|len| self.receive(DATA, vec![BLANK; len + SPARE])).collect()
+    fn receive_all(&mut self, sizes: &[usize]) -> Result<Vec<M::Request>> {
+        sizes.iter().map(|len| Ok(self.receive(DATA, self.endpoint.buffer_of(vec![BLANK; len + SPARE])?))).collect()
     }
 }
 
-fn verify(received: &Completion, expected: &[u8]) -> Result<()> {
-    let (message, len) = (received.message(), expected.len());
-    ensure!(message.len() == len, "a message of {} bytes came in place of one of {len}", message.len());
+fn verify(buffer: &[u8], received: usize, expected: &[u8]) -> Result<()> {
+    let (message, len) = (&buffer[..expected.len()], expected.len());
+    ensure!(received == len, "a message of {received} bytes came in place of one of {len}");
     if message != expected {
         let wrong = || (0..len).filter(|&place| message[place] != expected[place]);
         let first = wrong().next().expect("they differ");
         let (count, found, sent) = (wrong().count(), message[first], expected[first]);
         bail!("wrong data in {count} of a message's {len} bytes, first at {first}: {found:#04x} for {sent:#04x}");
     }
-    ensure!(received.buffer[len..] == [BLANK; SPARE], "bytes were written past the end of a message of {len}");
+    ensure!(buffer[len..] == [BLANK; SPARE], "bytes were written past the end of a message of {len}");
     Ok(())
 }

@@ -4,15 +4,16 @@ use std::mem::take;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustmx::Request;
 
+use super::messenger::Messenger;
 use super::{DATA, End, SIGNAL};
 use crate::protocol::Workload;
 
-impl End {
+impl<M: Messenger> End<M> {
     pub(super) fn measure(&mut self, Workload { bytes, rounds, window }: Workload) -> Result<Duration> {
         // Not zeros, which would all be read from one page. Ping-pong has a buffer for each direction.
-        let mut buffers = vec![vec![1; bytes]; window.unwrap_or(2)];
+        let buffers = (0..window.unwrap_or(2)).map(|_| self.endpoint.buffer_of(vec![1; bytes]));
+        let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
         let mut requests = Vec::new();
         let mut round = |end: &mut Self| match window {
             None => end.ping_pong(&mut buffers),
@@ -25,7 +26,7 @@ impl End {
         Ok(start.elapsed())
     }
 
-    fn ping_pong(&mut self, buffers: &mut [Vec<u8>]) -> Result<()> {
+    fn ping_pong(&mut self, buffers: &mut [M::Buffer]) -> Result<()> {
         for sender in 0..2 {
             let buffer = &mut buffers[sender as usize];
             let request = self.start(sender, DATA, take(buffer));
@@ -34,17 +35,17 @@ impl End {
         Ok(())
     }
 
-    fn stream(&mut self, buffers: &mut Vec<Vec<u8>>, requests: &mut Vec<Request>) -> Result<()> {
+    fn stream(&mut self, buffers: &mut Vec<M::Buffer>, requests: &mut Vec<M::Request>) -> Result<()> {
         requests.extend(buffers.drain(..).map(|buffer| self.start(0, DATA, buffer)));
         for request in requests.drain(..) {
             buffers.push(self.finish(request)?);
         }
-        let answer = self.start(1, SIGNAL, Vec::new());
+        let answer = self.start(1, SIGNAL, M::Buffer::default());
         self.finish(answer).map(drop)
     }
 
     /// Our part in a message from `sender`.
-    fn start(&mut self, sender: u32, tag: u32, buffer: Vec<u8>) -> Request {
+    fn start(&mut self, sender: u32, tag: u32, buffer: M::Buffer) -> M::Request {
         if sender == self.rank { self.send(tag, buffer) } else { self.receive(tag, buffer) }
     }
 }

@@ -19,8 +19,12 @@ fn without_a_card_it_says_why_and_lists_every_setting() {
 #[test]
 fn json_keeps_its_names() {
     let info = run("info --json --set 'devices=a\"b'", 0).json();
-    assert_eq!(fields(&info), "component kernel libraries node open_mpi ports settings transports version warnings");
+    assert_eq!(
+        fields(&info),
+        "component gpu kernel libraries node open_mpi ports settings transports version warnings"
+    );
     assert_eq!(fields(&info["transports"][0]), "eager_bytes name port problem");
+    assert_eq!([fields(&info["gpu"]), fields(&info["gpu"]["paths"][0])], ["cuda devices paths", "name problem"]);
     assert_eq!(fields(&info["settings"][0]), "default help name value");
     assert_eq!(info["open_mpi"].as_str(), option_env!("RUSTMX_OPEN_MPI"));
     assert!(info["settings"].as_array().unwrap().iter().any(|setting| setting["value"] == "a\"b"));

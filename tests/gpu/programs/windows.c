@@ -1,0 +1,2 @@
+#include "rig.h"
+const case_t window_cases[] = {{NULL, NULL}};
