@@ -1,6 +1,7 @@
 //! An MPI call's buffer, as the engine sees it.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 use std::slice;
@@ -19,7 +20,7 @@ pub struct MpiBuffer {
     base: *mut u8,
     len: usize,
     pub request: *mut Request,
-    access: Access,
+    access: ManuallyDrop<Access>,
 }
 
 enum Access {
@@ -45,18 +46,34 @@ impl MpiBuffer {
     ) -> Self {
         // SAFETY: the caller's promise.
         let access = if layout.is_null() { Access::Contiguous } else { unsafe { access(base, len, layout, plans) } };
-        Self { base, len, request, access }
+        Self { base, len, request, access: ManuallyDrop::new(access) }
     }
 
     /// # Safety
     /// As for `new`.
     pub unsafe fn contiguous(base: *mut u8, len: usize, request: *mut Request) -> Self {
-        Self { base, len, request, access: Access::Contiguous }
+        Self { base, len, request, access: ManuallyDrop::new(Access::Contiguous) }
     }
 
     /// `None` too for an empty buffer at null, where a slice may not be.
     fn start(&self) -> Option<*mut u8> {
-        (matches!(self.access, Access::Contiguous) && !self.base.is_null()).then_some(self.base)
+        (matches!(*self.access, Access::Contiguous) && !self.base.is_null()).then_some(self.base)
+    }
+}
+
+/// The compiler's own code for this is a call, even for a contiguous buffer.
+impl Drop for MpiBuffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn release(access: Access) {
+            drop(access);
+        }
+
+        if !matches!(*self.access, Access::Contiguous) {
+            // SAFETY: it is not used again.
+            release(unsafe { ManuallyDrop::take(&mut self.access) });
+        }
     }
 }
 
@@ -124,7 +141,7 @@ unsafe impl Buffer for MpiBuffer {
     fn pack(&mut self, position: usize, out: &mut [u8], stores: Stores) -> usize {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
-            match &mut self.access {
+            match &mut *self.access {
                 Access::Contiguous => copy_with(stores, slice::from_raw_parts(self.base.add(position), out.len()), out),
                 Access::Plan(plan) if stores == Stores::Streaming => plan.pack_streaming_raw(self.base, position, out),
                 Access::Plan(plan) => plan.pack_raw(self.base, position, out),
@@ -139,7 +156,7 @@ unsafe impl Buffer for MpiBuffer {
     fn unpack(&mut self, position: usize, bytes: &[u8]) {
         // SAFETY: `new`'s promise; and the engine stays within `len`, in order, as a layout needs.
         unsafe {
-            match &mut self.access {
+            match &mut *self.access {
                 Access::Contiguous => self.base.add(position).copy_from(bytes.as_ptr(), bytes.len()),
                 Access::Plan(plan) => plan.unpack_raw(self.base, position, bytes),
                 Access::Walk(layout) => (host().unpack)(*layout, bytes.as_ptr(), bytes.len()),
@@ -149,16 +166,16 @@ unsafe impl Buffer for MpiBuffer {
     }
 
     fn rewinds(&self) -> bool {
-        !matches!(self.access, Access::Walk(_))
+        !matches!(*self.access, Access::Walk(_))
     }
 
     /// Any other driver is reached through Open MPI, which no thread of ours may call.
     fn packs_unattended(&self) -> bool {
-        !matches!(self.access, Access::Gpu(_)) || gpu::cuda().is_some()
+        !matches!(*self.access, Access::Gpu(_)) || gpu::cuda().is_some()
     }
 
     fn gpu(&mut self) -> Option<&mut gpu::Buffer> {
-        if let Access::Gpu(gpu) = &mut self.access { Some(gpu) } else { None }
+        if let Access::Gpu(gpu) = &mut *self.access { Some(gpu) } else { None }
     }
 
     #[inline(always)]

@@ -68,7 +68,7 @@ stand_in_staging_overlaps_and_is_bounded() {
 }
 
 stand_in_mappings_are_kept_and_bounded() {
-    on self,shm --mca mtl_rustmx_gpu_ipc_limit 8m -- mappings
+    on self,shm --mca mtl_rustmx_gpu_ipc_limit 8m -- mappings_are_kept mappings_expire
 }
 
 stand_in_refused_ipc_is_staged_in_silence() {

@@ -221,7 +221,7 @@ static void to_self(void)
     }
 }
 
-/* More messages at once, both ways, than there are pinned chunks. */
+/* Many messages at once, both ways. */
 static void crowd(void)
 {
     enum { COUNT = 48, LEN = 600 * KIB };

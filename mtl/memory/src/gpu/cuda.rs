@@ -127,8 +127,10 @@ impl Cuda {
     }
 
     /// Makes the program's blocking copies finish before they return, since a peer or a card cannot wait for them.
+    /// Those that have already returned may be unfinished, so it waits for the default stream too.
     pub(crate) fn synchronise_copies(&self, allocation: &Allocation) -> Result {
-        call!(self, cuPointerSetAttribute(&1, POINTER_SYNC_MEMOPS, allocation.range.start))
+        call!(self, cuPointerSetAttribute(&1, POINTER_SYNC_MEMOPS, allocation.range.start))?;
+        call!(self, cuStreamSynchronize(0))
     }
 
     pub(crate) fn export(&self, allocation: &Allocation) -> Result<IpcHandle> {
