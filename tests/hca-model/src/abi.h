@@ -1,8 +1,12 @@
 #include <infiniband/mlx5dv.h>
+#include <infiniband/tm_types.h>
 #include <infiniband/verbs.h>
 #include <linux/userfaultfd.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/mlx5-abi.h>
+#include <rdma/mlx5_user_ioctl_cmds.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stddef.h>
 #include <sys/ioctl.h>
 
@@ -16,6 +20,7 @@ enum {
 };
 
 /* bindgen does not expand function-like macros. */
+static const unsigned long MODEL_VERBS_IOCTL = RDMA_VERBS_IOCTL;
 static const unsigned long MODEL_UFFD_API = UFFD_API;
 static const unsigned long MODEL_UFFDIO_API = UFFDIO_API;
 static const unsigned long MODEL_UFFDIO_REGISTER = UFFDIO_REGISTER;

@@ -52,4 +52,6 @@ plain! {
     ib_uverbs_modify_qp ib_uverbs_ex_modify_qp_resp mlx5_ib_modify_qp_resp
     ib_uverbs_query_qp ib_uverbs_query_qp_resp ib_uverbs_destroy_qp ib_uverbs_destroy_qp_resp
     mlx5_wqe_av mlx5_wqe_data_seg mlx5_wqe_raddr_seg mlx5_wqe_srq_next_seg
+    ib_uverbs_ioctl_hdr ib_uverbs_attr ib_uverbs_attr__bindgen_ty_2 ib_uverbs_sge
+    ib_uverbs_create_xsrq mlx5_wqe_tm_seg ibv_tmh ibv_rvh
 }

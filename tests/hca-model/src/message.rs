@@ -26,6 +26,8 @@ pub const STEP: u8 = 3;
 pub const CONTROL: u8 = 4;
 /// Carries the process's userfaultfd.
 pub const WATCH: u8 = 5;
+/// Body: the address of an ioctl's header, and then that header and its attributes. The reply is as for `COMMAND`.
+pub const IOCTL: u8 = 6;
 
 /// Set, in the status that answers `OPEN`, if the card wants a `STEP` on entry to each progress function.
 pub const WANTS_PROGRESS: i64 = 1;

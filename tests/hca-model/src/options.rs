@@ -18,7 +18,8 @@ use crate::card::rules::Rule;
 #[command(name = "run")]
 pub struct Options {
     /// Adds a device: any of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=BYTES, max-msg=SIZE, rate=GBPS,
-    /// cpus=FIRST-LAST, fabric=N, subnet=N, lid=N, sm-lid=N, dc-reads=N and tclass=N, joined by commas
+    /// cpus=FIRST-LAST, fabric=N, subnet=N, lid=N, sm-lid=N, dc-reads=N, tclass=N, devx, odp, no-atomics, no-masked,
+    /// pci-atomics, no-compact, no-dmabuf and no-tm, joined by commas
     #[arg(long = "device", value_name = "SPEC", value_parser = DeviceSpec::parse, default_value = "ib")]
     pub devices: Vec<DeviceSpec>,
     /// Limits the memory that each process may register
@@ -86,6 +87,16 @@ pub struct DeviceSpec {
     pub gateway: bool,
     /// The traffic class that the site has set for the port.
     pub traffic_class: Option<u8>,
+    /// It opens contexts with the DEVX flag.
+    pub devx: bool,
+    pub paging: bool,
+    pub atomics: bool,
+    pub masked_atomics: bool,
+    /// The bus does its atomics, which may then overtake one another.
+    pub pci_atomics: bool,
+    pub compact_avs: bool,
+    pub dmabuf: bool,
+    pub tag_matching: bool,
 }
 
 /// What a ConnectX-5 reports as `max_msg_sz`.
@@ -127,6 +138,14 @@ impl DeviceSpec {
             has_ip: true,
             gateway: false,
             traffic_class: None,
+            devx: false,
+            paging: false,
+            atomics: true,
+            masked_atomics: true,
+            pci_atomics: false,
+            compact_avs: true,
+            dmabuf: true,
+            tag_matching: true,
         };
         let mut subnet = None;
         for word in text.to_lowercase().split(',') {
@@ -139,6 +158,14 @@ impl DeviceSpec {
                 ("grh", "") => spec.grh_required = true,
                 ("no-ip", "") => spec.has_ip = false,
                 ("gateway", "") => spec.gateway = true,
+                ("devx", "") => spec.devx = true,
+                ("odp", "") => spec.paging = true,
+                ("no-atomics", "") => (spec.atomics, spec.masked_atomics) = (false, false),
+                ("no-masked", "") => spec.masked_atomics = false,
+                ("pci-atomics", "") => spec.pci_atomics = true,
+                ("no-compact", "") => spec.compact_avs = false,
+                ("no-dmabuf", "") => spec.dmabuf = false,
+                ("no-tm", "") => spec.tag_matching = false,
                 ("mtu", value) => match size(value)? {
                     mtu @ (256 | 512 | 1024 | 2048 | 4096) => spec.mtu = mtu,
                     _ => return Err("mtu must be 256, 512, 1024, 2048 or 4096".into()),
@@ -165,7 +192,8 @@ impl DeviceSpec {
                 _ => {
                     return Err(format!(
                         "'{word}' is none of ib, roce, down, no-dc, no-bf, grh, no-ip, gateway, mtu=, max-msg=, rate=, \
-                         cpus=, fabric=, subnet=, lid=, sm-lid=, dc-reads= and tclass="
+                         cpus=, fabric=, subnet=, lid=, sm-lid=, dc-reads=, tclass=, devx, odp, no-atomics, no-masked, \
+                         pci-atomics, no-compact, no-dmabuf and no-tm"
                     ));
                 }
             }

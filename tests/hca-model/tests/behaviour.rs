@@ -1,4 +1,4 @@
-//! The cases of `programs/behaviour.c` and `programs/processes.c`, which check themselves.
+//! The cases in `programs` that break no rule, which check themselves.
 
 mod support;
 
@@ -63,6 +63,17 @@ cases! {
     no_blueflame: "--device no-bf";
     killed_peer: STEPPED;
     racing_threads: "";
+    standard_atomics: STEPPED;
+    masked_atomics: STEPPED;
+    late_write: with("--fault late-write=1");
+    write_overtakes_read: with("--fault overtake=1");
+    bus_atomics_overtake: "--step manual --device pci-atomics --fault overtake=1";
+    dmabuf: STEPPED;
+    on_demand: "--step manual --device odp --memlock 4m";
+    no_paging_or_dmabuf: "--device no-dmabuf";
+    eager_matches: STEPPED;
+    dormant_until_counted: STEPPED;
+    rendezvous: STEPPED;
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::{MPI, Outcome, isolated};
+use support::{MPI, Outcome, SHMEM, isolated};
 
 const TWO_HOSTS: &str = "--device ib --device ib";
 const MPIRUN: &str = "mpirun --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 \
@@ -68,7 +68,13 @@ fn ucx_finds_its_mlx5_transports() {
 }
 
 fn check_every_byte(options: &str, transport: &str) -> Outcome {
-    let outcome = isolated(options, &format!(r#"{MPIRUN} -n 3 -x UCX_TLS={transport}_x "$1" check"#), &[&MPI]).passed();
+    check_every_byte_with(options, transport, "")
+}
+
+/// `variables` are for UCX.
+fn check_every_byte_with(options: &str, transport: &str, variables: &str) -> Outcome {
+    let script = format!(r#"UCX_TLS={transport}_x {variables} {MPIRUN} -n 3 "$1" check"#);
+    let outcome = isolated(options, &script, &[&MPI]).passed();
     assert_eq!(outcome.stdout.matches("all bytes are right").count(), 3);
     assert!(outcome.counter(&format!("{transport}_requests")) > 3600);
     outcome
@@ -88,6 +94,81 @@ fn ucx_survives_faults() {
     let lossy = "--fault ud-loss=0.2% --fault ud-duplicate=1% --fault ud-reorder=0.2%";
     assert!(check_every_byte(lossy, "ud").counter("ud_drops") > 0);
     assert!(check_every_byte("--fault rnr=2% --lag-rate 0.3", "dc").counter("rnr_naks") > 0);
+}
+
+/// UCX reads the card's capabilities only through DEVX. This leaves its queues to verbs.
+const THIN_DEVX: &str = "UCX_IB_MLX5_DEVX=y UCX_IB_MLX5_DEVX_OBJECTS=";
+
+#[test]
+fn ucx_perftest_puts_and_does_atomics() {
+    let runs = [
+        ("put_bw -D short", "wr_write"),
+        ("put_bw -D bcopy -s 2048", "wr_write"),
+        ("put_bw -D zcopy -s 65536", "wr_write"),
+        ("add_lat -s 8", "wr_atomic"),
+        ("cswap -s 8", "wr_atomic"),
+        ("fadd -s 4", "wr_masked_atomic"),
+        ("cswap -s 4", "wr_masked_atomic"),
+        ("swap -s 8", "wr_masked_atomic"),
+    ];
+    for (transport, (test, opcode)) in ["rc", "dc"].into_iter().flat_map(|one| runs.map(|run| (one, run))) {
+        let script = format!("{THIN_DEVX} ucx_perftest -l -x {transport}_mlx5 -d mlx5_0:1 -n 100 -w 0 -t {test}");
+        let outcome = isolated("--device devx", &script, &[]).passed();
+        assert!(outcome.counter(opcode) >= 100 && outcome.counter(&format!("{transport}_requests")) >= 100, "{test}");
+    }
+}
+
+#[test]
+fn openshmem_over_ucx_gets_the_right_values() {
+    for (device, transport) in [("devx", "rc"), ("devx", "dc"), ("devx,roce", "rc")] {
+        // Open MPI 4.1's OpenSHMEM unloads its memory hook for UCX without removing it.
+        let no_hook = "--mca opal_common_ucx_opal_mem_hooks 0";
+        let script = format!(r#"UCX_TLS={transport}_x {THIN_DEVX} {MPIRUN} {no_hook} -n 2 "$1""#);
+        let options = format!("--device {device} --fault overtake=1");
+        let outcome = isolated(&options, &script, &[&SHMEM]).passed();
+        assert_eq!(outcome.stdout.matches("all values are right").count(), 2);
+        let [writes, standard, masked] =
+            ["wr_write", "wr_atomic", "wr_masked_atomic"].map(|name| outcome.counter(name));
+        assert!(writes >= 24 && standard >= 6 && masked >= 18, "{writes}, {standard}, {masked}");
+    }
+}
+
+#[test]
+fn ucx_writes_long_messages_that_land_late() {
+    let outcome = check_every_byte_with("--fault late-write=1", "rc", "UCX_RNDV_SCHEME=put_zcopy");
+    assert!(outcome.counter("wr_write") > 0 && outcome.counter("faults") > 0);
+}
+
+#[test]
+fn ucx_uses_compact_address_vectors_where_the_card_has_them() {
+    for (device, transport, used) in [("devx", "dc", true), ("devx", "ud", true), ("devx,no-compact", "dc", false)] {
+        let compact = check_every_byte_with(&format!("--device {device}"), transport, THIN_DEVX).counter("compact_avs");
+        assert!(if used { compact > 3600 } else { compact == 0 }, "{device}, {transport}: {compact}");
+    }
+}
+
+#[test]
+fn ucx_pages_on_demand() {
+    for (transport, prefetch) in [("rc", "n"), ("dc", "y")] {
+        let variables = format!("UCX_TLS={transport}_x UCX_IB_REG_METHODS=odp UCX_IB_ODP_PREFETCH={prefetch}");
+        // UCX 1.13 crashes in MPI_Finalize, where it frees its implicit region with an argument of the wrong type.
+        let script = format!(r#"ulimit -c 0; {variables} {MPIRUN} -n 3 "$1" check || true"#);
+        let outcome = isolated("--device odp --allow teardown,leak", &script, &[&MPI]).passed();
+        assert_eq!(outcome.stdout.matches("all bytes are right").count(), 3);
+        assert!(outcome.counter("on_demand_registrations") >= 3 && outcome.counter("wr_read") > 0);
+        assert!(outcome.counter(if prefetch == "y" { "prefetched_pages" } else { "page_faults" }) > 0);
+    }
+}
+
+#[test]
+fn ucx_leaves_matching_to_the_card() {
+    for (options, threshold) in [("", "8k"), ("--fault late-append=20% --lag-rate 0.2", "128")] {
+        let variables = format!("UCX_RC_MLX5_TM_ENABLE=y UCX_TM_THRESH=1 UCX_RNDV_THRESH={threshold}");
+        let outcome = check_every_byte_with(options, "rc", &variables);
+        for counter in ["tag_appends", "tag_matches", "tag_rendezvous", "tag_unexpected", "tag_removals"] {
+            assert!(outcome.counter(counter) > 0, "{options}: no {counter}");
+        }
+    }
 }
 
 #[test]

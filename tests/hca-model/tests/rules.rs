@@ -1,4 +1,4 @@
-//! Each case of `programs/breaches.c` must stop the run and name its rule. With the rule allowed, the case goes on
+//! Each case in `programs` that breaks a rule must stop the run and name its rule. With the rule allowed, the case goes on
 //! to check the card's answer.
 
 mod support;
@@ -38,7 +38,7 @@ cases! {
     "lkey": unknown_lkey, receive_with_unknown_lkey;
     "rkey": unknown_rkey;
     "bounds": write_past_region, send_past_region;
-    "access": write_to_read_only, remote_write_alone, qp_forbids_write;
+    "access": write_to_read_only, remote_write_alone, qp_forbids_write, atomic_without_right;
     "protection-domain": rkey_of_other_domain;
     "stale-registration": remapped_buffer, discarded_buffer;
     "send-state": send_in_init;
@@ -48,7 +48,8 @@ cases! {
     "cq-overrun": unread_completions;
     "srq-link": link_out_of_srq, link_to_posted_slot;
     "malformed": wrong_index, wrong_qpn, size_of_zero, size_past_record, unknown_opcode, unknown_flag,
-        no_remote_address, write_on_ud, inline_past_size, inline_read;
+        no_remote_address, write_on_ud, inline_past_size, inline_read,
+        masked_on_plain_card("--device no-masked"), compact_on_plain_card("--device no-compact");
     "zero-length": empty_pointer, empty_receive_pointer;
     "never-rung": unrung_at_destroy, unrung_for_long;
     "doorbell": doorbell_before_record, other_register;
@@ -57,13 +58,18 @@ cases! {
     "mtu": path_above_port_mtu("--device mtu=1k"), unequal_path_mtus, datagram_above_mtu,
         datagram_above_peer_mtu("--device ib --device mtu=512");
     "message-size": message_above_limit("--device max-msg=64k");
-    "receive-length": short_receive, no_room_for_grh;
+    "receive-length": short_receive, no_room_for_grh, eager_past_its_entry;
     "read-depth": no_reads_allowed, no_reads_served, fewer_reads_served;
     "grh": path_without_grh(ROCE), compact_address(ROCE);
     "address": swapped_lid, truncated_qpn, dci_as_target, missing_mac(ROCE), missing_udp_port(ROCE);
     "psn": unequal_psns;
     "dc-key": wrong_dc_key;
     "qkey": wrong_qkey;
+    "alignment": misaligned_atomic, dmabuf_offset_unlike_address;
+    "paging": unmapped_on_demand("--device odp");
+    "tag-header": no_tag_operation;
+    "tag-list": list_operation_without_list;
+    "tag-count": count_ahead_of_card;
 }
 
 #[test]

@@ -82,6 +82,7 @@ fn handler(number: u32) -> Option<(&'static str, Handler)> {
         IB_USER_VERBS_CMD_CREATE_CQ => ("ibv_create_cq", Card::create_cq),
         IB_USER_VERBS_CMD_DESTROY_CQ => ("ibv_destroy_cq", Card::destroy_cq),
         IB_USER_VERBS_CMD_CREATE_SRQ => ("ibv_create_srq", Card::create_srq),
+        IB_USER_VERBS_CMD_CREATE_XSRQ => ("ibv_create_srq_ex", Card::create_tag_srq),
         IB_USER_VERBS_CMD_MODIFY_SRQ => ("ibv_modify_srq", Card::modify_srq),
         IB_USER_VERBS_CMD_QUERY_SRQ => ("ibv_query_srq", Card::query_srq),
         IB_USER_VERBS_CMD_DESTROY_SRQ => ("ibv_destroy_srq", Card::destroy_srq),
@@ -112,14 +113,8 @@ impl Card {
         self.read_clock();
         self.hear_context(context);
         let response = handler(self, &Command { context, extended, body, core_len });
-        let Response { core: mut bytes, driver, file } = response.map_err(|refusal| match refusal {
-            Refusal::Plain(error) => error,
-            Refusal::Broke(breach) => {
-                let error = if breach.rule == Rule::Teardown { Errno::BUSY } else { Errno::INVAL };
-                self.report(context, name, breach);
-                error
-            }
-        })?;
+        let Response { core: mut bytes, driver, file } =
+            response.map_err(|why| self.refuse_command(context, name, why))?;
 
         let mut room = 4 * usize::from(header.out_words);
         if extended {
@@ -132,8 +127,19 @@ impl Card {
         Ok((if file.is_some() { more.response as i64 } else { 0 }, file))
     }
 
-    pub(super) fn own_domain(&self, command: &Command, handle: Handle) -> Result<Handle, Refusal> {
-        let owned = self.domains.get(&handle) == Some(&command.context);
+    pub(super) fn refuse_command(&mut self, context: ContextId, name: &str, refusal: Refusal) -> Errno {
+        match refusal {
+            Refusal::Plain(error) => error,
+            Refusal::Broke(breach) => {
+                let error = if breach.rule == Rule::Teardown { Errno::BUSY } else { Errno::INVAL };
+                self.report(context, name, breach);
+                error
+            }
+        }
+    }
+
+    pub(super) fn own_domain(&self, context: ContextId, handle: Handle) -> Result<Handle, Refusal> {
+        let owned = self.domains.get(&handle) == Some(&context);
         require!(owned, ProtectionDomain, "protection domain {handle} is not open on this context");
         Ok(handle)
     }
@@ -146,7 +152,7 @@ impl Card {
     }
 
     fn dealloc_pd(&mut self, command: &Command) -> Reply {
-        let domain = self.own_domain(command, command.core::<ib_uverbs_dealloc_pd>().pd_handle)?;
+        let domain = self.own_domain(command.context, command.core::<ib_uverbs_dealloc_pd>().pd_handle)?;
         let qp = self.qps.values().find(|qp| qp.domain == domain).map(ToString::to_string);
         let user = qp
             .or(self.srqs.values().any(|srq| srq.domain == domain).then(|| "an SRQ".into()))
@@ -161,7 +167,7 @@ impl Card {
 
     fn create_ah(&mut self, command: &Command) -> Reply {
         let ib_uverbs_create_ah { pd_handle, attr, .. } = command.core();
-        let domain = self.own_domain(command, pd_handle)?;
+        let domain = self.own_domain(command.context, pd_handle)?;
         require!(attr.port_num == PORT, AttributeValue, "there is no port {}", attr.port_num);
         let global = (attr.is_global != 0).then_some((attr.grh.sgid_index, attr.grh.dgid));
         let address = Address {

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use super::counters::Counter;
 use super::locked::Footprint;
 use super::rules::breach;
+use super::tags::{Event, Report};
 use super::{Card, ContextId, Handle};
 use crate::abi::*;
 use crate::host::dma::Memory;
@@ -15,6 +16,8 @@ const CQE: usize = size_of::<mlx5_cqe64>();
 pub const MAX_SCATTER: usize = 64;
 /// A consumer index has 24 bits.
 const INDEX_MASK: u32 = 0xff_ffff;
+/// In `app`.
+const TAG_MATCHING: u8 = 1;
 const SOLICITED_BIT: u8 = 2;
 /// In `flags_rqpn`, as libmlx5's `handle_responder` reads it.
 const GRH_IN_BUFFER: u32 = 1 << 28;
@@ -59,6 +62,7 @@ pub struct Completion {
     pub error: Option<(u32, u8)>,
     /// A payload that travels in the CQE.
     pub data: Vec<u8>,
+    pub tag: Option<Report>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -90,10 +94,21 @@ impl Completion {
             put(offset_of!(mlx5_cqe64, imm_inval_pkey), &self.immediate);
             put(offset_of!(mlx5_cqe64, byte_cnt), &self.len.to_be_bytes());
         }
+        let matched = self.tag.filter(|report| !matches!(report.event, Event::Unexpected | Event::NoTag));
+        if let Some(Report { event, entry, head }) = self.tag {
+            put(offset_of!(mlx5_cqe64, app), &[TAG_MATCHING, event as u8]);
+            put(offset_of!(mlx5_cqe64, app_info), &entry.to_be_bytes());
+            if matched.is_some() {
+                put(0, if event == Event::Expected { &[JUNK; 16] } else { &head });
+                put(offset_of!(mlx5_cqe64, wqe_counter), &[JUNK; 2]);
+            }
+        }
         // The smaller payload takes the place of the fields that name the source.
         let (format, place) = match self.data.len() {
             0 => (0, &mut entry[..0]),
-            len if len <= MAX_SCATTER / 2 => (MLX5_INLINE_SCATTER_32, &mut entry[CQE..][..MAX_SCATTER / 2]),
+            len if len <= MAX_SCATTER / 2 && matched.is_none() => {
+                (MLX5_INLINE_SCATTER_32, &mut entry[CQE..][..MAX_SCATTER / 2])
+            }
             _ => (MLX5_INLINE_SCATTER_64, &mut entry[..MAX_SCATTER]),
         };
         place.fill(JUNK);

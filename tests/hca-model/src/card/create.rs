@@ -11,7 +11,8 @@ use super::qp::{Kind, Qp};
 use super::query::{MAX_CQ_LEN, MAX_QUEUE_LEN};
 use super::receive::{ReceiveRing, Srq};
 use super::rules::{Refusal, breach, require};
-use super::{Card, Handle, QpId};
+use super::tags::{MAX_TAGS, TagList};
+use super::{Card, ContextId, Handle, QpId};
 use crate::abi::*;
 use crate::host::uar;
 
@@ -19,9 +20,9 @@ use crate::host::uar;
 const MAX_QPN: u32 = 0xff_ffff;
 
 impl Card {
-    pub(super) fn own_qp(&self, command: &Command, handle: Handle) -> Result<QpId, Errno> {
-        let id = (self.contexts[&command.context].device, handle);
-        self.qps.get(&id).filter(|qp| qp.context == command.context).map(|_| id).ok_or(Errno::INVAL)
+    pub(super) fn own_qp(&self, context: ContextId, handle: Handle) -> Result<QpId, Errno> {
+        let id = (self.contexts[&context].device, handle);
+        self.qps.get(&id).filter(|qp| qp.context == context).map(|_| id).ok_or(Errno::INVAL)
     }
 
     fn own_cq(&self, command: &Command, handle: Handle) -> Result<&Cq, Refusal> {
@@ -69,6 +70,8 @@ impl Card {
         {
             return Err(breach!(Teardown, "{qp} still uses CQ {handle}").into());
         }
+        let mut lists = self.srqs.values().filter_map(|srq| srq.tags.as_ref());
+        require!(lists.all(|list| list.cq != handle), Teardown, "an SRQ's tag list still uses CQ {handle}");
         self.cqs.remove(&handle);
         let channel = channel.and_then(|channel| self.channels.get_mut(&channel));
         Ok(Response::new(&ib_uverbs_destroy_cq_resp {
@@ -79,12 +82,37 @@ impl Card {
 
     pub(super) fn create_srq(&mut self, command: &Command) -> Reply {
         let core = command.core::<ib_uverbs_create_srq>();
-        let driver = command.driver::<ib_uverbs_create_srq, mlx5_ib_create_srq>();
-        let domain = self.own_domain(command, core.pd_handle)?;
+        self.add_srq(command, core, command.driver::<ib_uverbs_create_srq, _>(), None)
+    }
+
+    pub(super) fn create_tag_srq(&mut self, command: &Command) -> Reply {
+        let request = command.core::<ib_uverbs_create_xsrq>();
+        let driver = command.driver::<ib_uverbs_create_xsrq, mlx5_ib_create_srq>();
+        if request.srq_type != IBV_SRQT_TM || !self.spec_of(command.context).tag_matching {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        self.own_cq(command, request.cq_handle)?;
+        let tags = request.max_num_tags;
+        require!((1..=MAX_TAGS).contains(&tags), AttributeValue, "{tags} tags are outside 1..={MAX_TAGS}");
+        let ib_uverbs_create_xsrq { user_handle, pd_handle, max_wr, max_sge, .. } = request;
+        let core = ib_uverbs_create_srq { user_handle, pd_handle, max_wr, max_sge, ..Default::default() };
+        let list = TagList::new(request.cq_handle, driver.uidx, tags);
+        self.add_srq(command, core, driver, Some(list))
+    }
+
+    fn add_srq(
+        &mut self,
+        command: &Command,
+        core: ib_uverbs_create_srq,
+        driver: mlx5_ib_create_srq,
+        tags: Option<TagList>,
+    ) -> Reply {
+        let domain = self.own_domain(command.context, core.pd_handle)?;
         if core.max_wr >= MAX_QUEUE_LEN || driver.flags != 0 {
             return Err(Errno::INVAL.into());
         }
-        let srq = Srq::new(command.context, self.contexts[&command.context].memory, domain, &core, &driver);
+        let mut srq = Srq::new(command.context, self.contexts[&command.context].memory, domain, &core, &driver);
+        srq.tags = tags;
         self.check_locked(command.context, 0, Some(srq.footprint()))?;
         let (handle, max_wr, max_sge) = (self.new_handle(), srq.len() - 1, core.max_sge);
         self.srqs.insert(handle, srq);
@@ -133,10 +161,11 @@ impl Card {
             IBV_QPT_DRIVER if has_dc && flag(MLX5_QP_FLAG_TYPE_DCT) => (Kind::Dct, Counter::DctsCreated),
             _ => return Err(Errno::OPNOTSUPP.into()),
         };
-        let domain = self.own_domain(command, init.pd_handle)?;
+        let domain = self.own_domain(command.context, init.pd_handle)?;
         let srq = (init.is_srq != 0).then_some(init.srq_handle);
         if srq.is_some() || kind == Kind::Dct {
-            self.own_srq(command, srq.unwrap_or(0))?;
+            let matches_tags = self.own_srq(command, srq.unwrap_or(0))?.tags.is_some();
+            require!(!matches_tags || kind == Kind::Rc, AttributeValue, "only an RC QP may use an SRQ with tags");
         }
         // A CQE carries half its size. These conditions are the kernel's.
         let send_room = u64::from(self.own_cq(command, init.send_cq_handle)?.entry_size / 2);
@@ -219,7 +248,7 @@ impl Card {
     }
 
     pub(super) fn destroy_qp(&mut self, command: &Command) -> Reply {
-        let id = self.own_qp(command, command.core::<ib_uverbs_destroy_qp>().qp_handle)?;
+        let id = self.own_qp(command.context, command.core::<ib_uverbs_destroy_qp>().qp_handle)?;
         self.check_all_rung(id);
         let name = self.qps[&id].init.user_handle;
         self.remove_qp(id);

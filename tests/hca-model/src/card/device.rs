@@ -1,8 +1,8 @@
 //! The devices, their addresses, and the way from one to another.
 
-use super::Card;
 use super::qp::Kind;
 use super::rules::{Breach, breach, require};
+use super::{Card, ContextId};
 use crate::abi::*;
 use crate::options::DeviceSpec;
 
@@ -138,6 +138,10 @@ impl Route {
 }
 
 impl Card {
+    pub(super) fn spec_of(&self, context: ContextId) -> &DeviceSpec {
+        &self.devices[self.contexts[&context].device].spec
+    }
+
     pub(super) fn source_gid(&self, from: usize, address: &Address) -> Result<Option<Gid>, Breach> {
         let device = &self.devices[from];
         let Some((slot, _)) = address.global else {

@@ -153,7 +153,7 @@ impl Card {
         let (mut index, mut count) = (first, 0);
         while index != produced {
             let mut request = Request::cut(&bytes[usize::from(index.wrapping_sub(first)) * BLOCK..], index);
-            if let Err(breach) = request.parse(&self.qps[&id], self.devices[id.0].spec.roce) {
+            if let Err(breach) = request.parse(&self.qps[&id], &self.devices[id.0].spec) {
                 self.report_request(id, &request, breach);
                 request.malformed = true;
             }
@@ -164,6 +164,8 @@ impl Card {
                 request.pieces.iter().map(|piece| if let Piece::Inline(data) = piece { data.len() } else { 0 });
             self.count(context, Counter::InlineBytes, inline.sum::<usize>() as i64);
             self.count(context, by_kind, 1);
+            self.count(context, Counter::FencedRequests, request.fenced.into());
+            self.count(context, Counter::CompactAvs, request.target.is_compact.into());
             self.hold_request(id, &mut request);
             (index, count) = (request.end(), count + 1);
             self.qp_mut(id).send.requests.push_back(request);

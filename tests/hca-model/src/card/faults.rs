@@ -20,6 +20,9 @@ pub enum Fault {
     DeadPeer,
     PortDown,
     RegFail,
+    LateWrite,
+    Overtake,
+    LateAppend,
 }
 
 #[derive(Clone)]

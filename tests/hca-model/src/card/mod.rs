@@ -1,8 +1,10 @@
 //! All devices, and the fabric between them.
 //!
-//! `commands`, `query`, `create` and `states` stand for the kernel driver. The rest is the hardware: a work request
-//! passes through `doorbell`, `wqe`, `requester`, then `reliable` or `datagram`, `receive`, and `cq`.
+//! `commands`, `ioctl`, `query`, `create` and `states` stand for the kernel driver, and `devx` for the firmware. The
+//! rest is the hardware: a work request passes through `doorbell`, `wqe`, `requester`, then `reliable` or `datagram`,
+//! `receive` or `matching`, and `cq`.
 
+mod atomic;
 mod blueflame;
 mod commands;
 mod counters;
@@ -10,11 +12,16 @@ mod cq;
 mod create;
 mod datagram;
 pub mod device;
+mod devx;
 mod doorbell;
 mod events;
 pub mod faults;
+mod ioctl;
+mod late;
 mod locked;
+mod matching;
 mod memory;
+mod paging;
 mod qp;
 pub mod query;
 mod receive;
@@ -23,9 +30,10 @@ mod requester;
 pub mod rules;
 mod schedule;
 mod states;
+mod tags;
 mod wqe;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -58,6 +66,7 @@ struct Context {
     events: Option<events::Queue>,
     /// Nothing reaches it or leaves it.
     severed: bool,
+    devx: bool,
 }
 
 /// The maps are ordered so that a seed gives the same run each time.
@@ -85,6 +94,8 @@ pub struct Card {
     /// The QPs that have requests or completions in hand.
     active: BTreeSet<QpId>,
     late_datagrams: Vec<(Duration, datagram::Datagram)>,
+    /// In the order in which they will reach memory.
+    late_writes: VecDeque<late::Write>,
     started: Instant,
     now: Duration,
     last_audit: Duration,
@@ -119,6 +130,7 @@ impl Card {
             channels: BTreeMap::new(),
             active: BTreeSet::new(),
             late_datagrams: Vec::new(),
+            late_writes: VecDeque::new(),
             started: Instant::now(),
             now: Duration::ZERO,
             last_audit: Duration::ZERO,
@@ -151,6 +163,7 @@ impl Card {
             qps_created: 0,
             events: None,
             severed: false,
+            devx: false,
         };
         self.contexts.insert(id, context);
         self.count(id, Counter::Contexts, 1);

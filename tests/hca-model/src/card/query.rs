@@ -4,7 +4,7 @@ use rustix::io::Errno;
 
 use super::commands::{Command, Reply, Response};
 use super::device::{GID_TABLE_LEN, PCI_DEVICE, PORT};
-use super::{Card, events};
+use super::{Card, events, paging, tags};
 use crate::abi::*;
 use crate::host::uar;
 
@@ -28,13 +28,14 @@ impl Card {
     pub(super) fn get_context(&mut self, command: &Command) -> Reply {
         let request = command.driver::<ib_uverbs_get_context, mlx5_ib_alloc_ucontext_req_v2>();
         // libmlx5 then asks again without DEVX.
-        if request.flags & MLX5_IB_ALLOC_UCTX_DEVX != 0 || request.max_cqe_version == 0 {
+        let devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX != 0;
+        if (devx && !self.spec_of(command.context).devx) || request.max_cqe_version == 0 {
             return Err(Errno::OPNOTSUPP.into());
         }
         let (queue, file) = events::Queue::new()?;
         let register_size = self.devices[self.contexts[&command.context].device].register_size();
         let context = self.context_mut(command.context);
-        context.events = Some(queue);
+        (context.events, context.devx) = (Some(queue), devx);
         context.static_registers = request.total_num_bfregs.clamp(uar::REGISTERS_PER_PAGE, uar::DYNAMIC_REGISTERS);
         context.dedicated_registers = request.num_low_latency_bfregs.min(context.static_registers - 2);
         let driver = mlx5_ib_alloc_ucontext_resp {
@@ -62,6 +63,7 @@ impl Card {
 
     pub(super) fn query_device(&mut self, command: &Command) -> Reply {
         let guid = u64::from_ne_bytes(self.devices[self.contexts[&command.context].device].guid());
+        let spec = self.spec_of(command.context);
         let base = ib_uverbs_query_device_resp {
             fw_ver: FIRMWARE,
             node_guid: guid,
@@ -82,6 +84,7 @@ impl Card {
             max_qp_rd_atom: MAX_READS.into(),
             max_res_rd_atom: u32::from(MAX_READS) * MAX_QPS,
             max_qp_init_rd_atom: MAX_READS.into(),
+            atomic_cap: if spec.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
             max_ah: i32::MAX as u32,
             max_srq: MAX_OBJECTS / 2,
             max_srq_wr: MAX_QUEUE_LEN - 1,
@@ -97,6 +100,8 @@ impl Card {
         let core = ib_uverbs_ex_query_device_resp {
             device_cap_flags_ex: base.device_cap_flags.into(),
             base,
+            odp_caps: if spec.paging { paging::capabilities() } else { Default::default() },
+            tm_caps: if spec.tag_matching { tags::capabilities() } else { Default::default() },
             response_length: size_of::<ib_uverbs_ex_query_device_resp>() as u32,
             ..Default::default()
         };
@@ -133,7 +138,7 @@ impl Card {
     }
 
     pub(super) fn query_qp(&mut self, command: &Command) -> Reply {
-        let qp = &self.qps[&self.own_qp(command, command.core::<ib_uverbs_query_qp>().qp_handle)?];
+        let qp = &self.qps[&self.own_qp(command.context, command.core::<ib_uverbs_query_qp>().qp_handle)?];
         let (set, init) = (&qp.attributes, &qp.init);
         Ok(Response::new(&ib_uverbs_query_qp_resp {
             dest: set.dest,

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 use super::cq::Completion;
 use super::locked::Footprint;
 use super::memory::{Scope, Span, Use};
+use super::qp::Kind;
 use super::rules::{Breach, require};
+use super::tags::{Event, Report, TagList};
 use super::{Card, ContextId, Handle, QpId};
 use crate::abi::*;
 use crate::host::dma::Memory;
@@ -14,11 +16,22 @@ const SEGMENT: usize = size_of::<mlx5_wqe_data_seg>();
 const LINK: usize = size_of::<mlx5_wqe_srq_next_seg>();
 /// Slots are read this many bytes at a time: a page costs the kernel no more than a slot does.
 const WINDOW: usize = 4096;
+/// An SRQ with a tag list takes no message while it has only this many receives.
+const KEPT_FOR_TAGS: usize = 32;
 
 pub struct Receive {
     /// What the CQE will say: a slot of an SRQ, or a count.
     pub index: u16,
     pub list: Vec<Span>,
+    /// Present if its SRQ has a tag list.
+    pub tag: Option<Report>,
+}
+
+impl Receive {
+    /// Whether it is an entry of the tag list, and so no slot.
+    pub fn is_tagged(&self) -> bool {
+        self.tag.is_some_and(|report| !matches!(report.event, Event::Unexpected | Event::NoTag))
+    }
 }
 
 pub struct ReceiveRing {
@@ -56,7 +69,7 @@ impl ReceiveRing {
 
     fn post(&mut self, index: u16, segments: &[u8]) {
         let list = segments.chunks(SEGMENT).map(Span::of_segment).take_while(|span| span.key != MLX5_INVALID_LKEY);
-        self.posted.push_back(Receive { index, list: list.collect() });
+        self.posted.push_back(Receive { index, list: list.collect(), tag: None });
         self.seen = self.seen.wrapping_add(1);
     }
 
@@ -80,6 +93,7 @@ pub struct Srq {
     pub name: u64,
     pub limit: u32,
     pub max_segments: u32,
+    pub tags: Option<TagList>,
     memory: Memory,
     record: u64,
     ring: ReceiveRing,
@@ -105,6 +119,7 @@ impl Srq {
             name: core.user_handle,
             limit: 0,
             max_segments: core.max_sge,
+            tags: None,
             memory,
             record: driver.db_addr,
             ring: ReceiveRing::new(driver.buf_addr, len, stride),
@@ -121,8 +136,11 @@ impl Srq {
         self.ring.len
     }
 
-    pub fn release(&mut self, slot: u16) {
-        self.held[usize::from(slot)] = false;
+    pub fn release(&mut self, receive: &Receive) {
+        match (receive.tag, &mut self.tags) {
+            (Some(report), Some(list)) if receive.is_tagged() => list.release(report.entry),
+            _ => self.held[usize::from(receive.index)] = false,
+        }
     }
 
     fn read_ahead(&mut self, count: u16) -> Result<(), Breach> {
@@ -182,10 +200,11 @@ impl Card {
             return self.qp_mut(id).receive.posted.pop_front();
         };
         let srq = &self.srqs[&handle];
-        if srq.ring.posted.len() <= srq.limit as usize {
+        let kept = if srq.tags.is_some() { KEPT_FOR_TAGS } else { 0 };
+        if srq.ring.posted.len() <= kept.max(srq.limit as usize) {
             self.read_srq(handle);
         }
-        let srq = self.srqs.get_mut(&handle)?;
+        let srq = self.srqs.get_mut(&handle).filter(|srq| srq.ring.posted.len() > kept)?;
         let receive = srq.ring.posted.pop_front()?;
         if srq.ring.posted.len() < srq.limit as usize {
             srq.limit = 0;
@@ -196,17 +215,21 @@ impl Card {
     }
 
     /// An SRQ's buffers belong to its own protection domain.
-    pub(super) fn receive_scope(&self, id: QpId) -> (Scope, Memory) {
+    pub(super) fn receive_scope(&self, id: QpId) -> Scope {
         let qp = &self.qps[&id];
-        ((id.0, qp.srq.map_or(qp.domain, |srq| self.srqs[&srq].domain)), qp.memory)
+        (id.0, qp.srq.map_or(qp.domain, |srq| self.srqs[&srq].domain))
     }
 
     /// Checks the whole list, also where this message is too short to reach.
     pub(super) fn check_receive(&self, id: QpId, receive: &Receive, len: u64) -> Result<(), Breach> {
-        let scope = self.receive_scope(id).0;
+        let scope = self.receive_scope(id);
         for &span in &receive.list {
             require!(span.len > 0, ZeroLength, "a pointer segment has length 0, which a card reads as 2 GiB");
-            self.translate(scope, span, Use::LocalWrite)?;
+            match self.qps[&id].kind {
+                Kind::Ud => self.check_pinned(scope, span, "a UD QP's receive")?,
+                _ if receive.is_tagged() => self.check_pinned(scope, span, "an entry of a tag list")?,
+                _ => drop(self.translate(scope, span, Use::LocalWrite)?),
+            }
         }
         let room: u64 = receive.list.iter().map(|span| span.len).sum();
         require!(len <= room, ReceiveLength, "{len} bytes arrived for a buffer of {room}");
@@ -217,9 +240,14 @@ impl Card {
         let qp = &self.qps[&id];
         let completion = Completion { qpn: qp.number, user_index: qp.user_index, index: receive.index, ..completion };
         if let Some(srq) = qp.srq.and_then(|srq| self.srqs.get_mut(&srq)) {
-            srq.release(receive.index);
+            srq.release(receive);
         }
-        self.complete(qp.init.recv_cq_handle, &completion);
+        if let Some(report) = receive.tag {
+            return self.complete_tagged(id, report, completion);
+        }
+        let cq = qp.init.recv_cq_handle;
+        self.land_writes(id.0);
+        self.complete(cq, &completion);
     }
 
     pub(super) fn fail_receive(&mut self, id: QpId, receive: &Receive, error: (u32, u8)) {
@@ -236,7 +264,7 @@ impl Card {
             _ => (MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, MLX5_CQE_SYNDROME_REMOTE_OP_ERR),
         };
         let qp = &self.qps[&id];
-        let is_dct = qp.kind == super::qp::Kind::Dct;
+        let is_dct = qp.kind == Kind::Dct;
         self.report(qp.context, &format!("{qp}, receive request {}", receive.index), breach);
         self.fail_receive(id, receive, (ours, 0));
         if !is_dct {

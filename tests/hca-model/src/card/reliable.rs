@@ -2,18 +2,22 @@
 
 use std::time::Duration;
 
+use super::atomic::is_masked;
 use super::counters::Counter;
-use super::cq::{Completion, Source};
+use super::cq::{Completion, MAX_SCATTER, Source};
 use super::device::Route;
 use super::faults::Fault;
-use super::memory::{Span, Use, landed};
+use super::matching::Verdict;
+use super::memory::{Place, Span};
+use super::paging::FAULT_TIME;
 use super::qp::Kind;
+use super::receive::Receive;
 use super::requester::Stop;
 use super::rules::{Breach, Rule, require};
+use super::tags::{Event, Report};
 use super::wqe::Request;
 use super::{Card, QpId};
 use crate::abi::*;
-use crate::host::dma::DmaError;
 
 /// The bytes that a request moves in one turn. They stay in the cache between their two copies.
 pub const CHUNK: usize = 256 << 10;
@@ -33,6 +37,11 @@ fn rnr_delay(code: u8) -> Duration {
     Duration::from_micros(if code == 1 { 10 } else { (20 + 10 * u64::from(code % 2)) << (code / 2 - 1) })
 }
 
+/// The bytes at the start of a message that its receive does not take.
+fn skipped(receive: &Receive) -> u64 {
+    if receive.is_tagged() { size_of::<ibv_tmh>() as u64 } else { 0 }
+}
+
 impl Card {
     pub(super) fn transfer(&mut self, id: QpId, request: &mut Request) -> Result<(), Stop> {
         let Some((route, peer)) = self.find_responder(id, request)? else {
@@ -40,13 +49,18 @@ impl Card {
         };
         let needs_receive = request.is_send() || request.head.opcode == MLX5_OPCODE_RDMA_WRITE_IMM;
         if request.peer.is_none() {
-            self.begin(id, peer, request, needs_receive)?;
+            if !self.begin(id, peer, request, needs_receive)? {
+                self.count_packets(id, peer, request.len);
+                return Ok(());
+            }
             request.peer = Some(peer);
             if self.qps[&id].kind == Kind::Dci {
                 self.count_class(id, request);
             }
             // Meanwhile other senders may take later slots of the SRQ, and complete them first.
-            let due = self.lagged();
+            let faults = self
+                .faults_in(self.qps[&peer].context, if request.is_send() { Span::default() } else { request.remote });
+            let due = self.lagged() + if faults { FAULT_TIME } else { Duration::ZERO };
             if due > self.now {
                 return Err(Stop::Until(due));
             }
@@ -84,32 +98,39 @@ impl Card {
             };
             let source =
                 Source { lid: self.devices[id.0].lid(), qpn: id.1, service_level: route.service_level, has_grh: false };
-            let (len, solicited) = (request.len as u32, request.solicited);
+            let (len, solicited) = ((request.len - skipped(&receive)) as u32, request.solicited);
             let completion = Completion { opcode, len, immediate, solicited, source, data, ..Default::default() };
             self.complete_receive(peer, &receive, completion);
         }
-        let qp = self.qp_mut(id);
-        let psn = qp.attributes.sq_psn.wrapping_add(request.len.div_ceil(qp.path_mtu()).max(1) as u32) & PSN_MASK;
-        qp.attributes.sq_psn = psn;
-        self.qp_mut(peer).attributes.rq_psn = psn;
+        self.count_packets(id, peer, request.len);
         Ok(())
     }
 
-    /// Returns nothing if the packets would vanish.
+    fn count_packets(&mut self, id: QpId, peer: QpId, len: u64) {
+        let qp = self.qp_mut(id);
+        let psn = qp.attributes.sq_psn.wrapping_add(len.div_ceil(qp.path_mtu()).max(1) as u32) & PSN_MASK;
+        qp.attributes.sq_psn = psn;
+        self.qp_mut(peer).attributes.rq_psn = psn;
+    }
+
     fn find_responder(&mut self, id: QpId, request: &Request) -> Result<Option<(Route, QpId)>, Stop> {
-        let qp = &self.qps[&id];
-        let (route, qpn, kind) = match qp.route {
-            Some(route) => (Ok(route), qp.attributes.dest_qp_num, Kind::Rc),
-            None => (self.route(id.0, &request.target.address), request.target.qpn, Kind::Dct),
-        };
-        let route = match route.and_then(|route| self.check_destination(&route, qpn, kind).map(|()| route)) {
-            Ok(route) => route,
+        match self.responder_of(id, request) {
             Err(breach) if breach.rule == Rule::Address => {
                 self.report_request(id, request, breach);
-                return Err(Stop::Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR));
+                Err(Stop::Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR))
             }
-            Err(breach) => return Err(breach.into()),
+            found => Ok(found?),
+        }
+    }
+
+    /// Returns nothing if the packets would vanish.
+    pub(super) fn responder_of(&self, id: QpId, request: &Request) -> Result<Option<(Route, QpId)>, Breach> {
+        let qp = &self.qps[&id];
+        let (route, qpn, kind) = match qp.route {
+            Some(route) => (route, qp.attributes.dest_qp_num, Kind::Rc),
+            None => (self.route(id.0, &request.target.address)?, request.target.qpn, Kind::Dct),
         };
+        self.check_destination(&route, qpn, kind)?;
         let answers = self.qps.get(&(route.to, qpn)).is_some_and(|peer| {
             let paired =
                 kind == Kind::Dct || peer.route.is_some_and(|back| (back.to, peer.attributes.dest_qp_num) == id);
@@ -131,8 +152,8 @@ impl Card {
         Stop::Until(self.now + PROBE_EVERY)
     }
 
-    /// The responder's checks on a first packet.
-    fn begin(&mut self, id: QpId, peer: QpId, request: &mut Request, needs_receive: bool) -> Result<(), Stop> {
+    /// The responder's checks on a first packet. Returns false if nothing of the request is left.
+    fn begin(&mut self, id: QpId, peer: QpId, request: &mut Request, needs_receive: bool) -> Result<bool, Stop> {
         let context = self.qps[&id].context;
         if request.rnr_naks == 0 && self.strikes(Fault::RetryExceeded, context) {
             return Err(Stop::Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR));
@@ -145,10 +166,20 @@ impl Card {
             return Err(self.refuse(id, peer, request, breach));
         }
         if !needs_receive {
-            return Ok(());
+            return Ok(true);
         }
-        let receive = if self.strikes(Fault::Rnr, context) { None } else { self.take_receive(peer) };
-        let Some(receive) = receive else {
+        let (ready, mut event) = (!self.strikes(Fault::Rnr, context), None);
+        if ready && request.is_send() && self.tag_list(peer).is_some() {
+            match self.match_message(id, peer, request)? {
+                Verdict::Ordinary(ordinary) => event = Some(ordinary),
+                Verdict::Eager(receive) => {
+                    self.qp_mut(peer).claims.insert(id, receive);
+                    return Ok(true);
+                }
+                Verdict::Rendezvous => return Ok(false),
+            }
+        }
+        let Some(mut receive) = ready.then(|| self.take_receive(peer)).flatten() else {
             self.count(context, Counter::RnrNaks, 1);
             (request.rnr_naks, request.silent_since) = (request.rnr_naks.saturating_add(1), None);
             let retries = self.qps[&id].attributes.rnr_retry;
@@ -159,13 +190,17 @@ impl Card {
             let backoff = (rnr_delay(1) * request.rnr_naks).min(PROBE_EVERY);
             return Err(Stop::Until(self.now + rnr_delay(self.qps[&peer].attributes.min_rnr_timer).max(backoff)));
         };
+        receive.tag = event.map(|event| Report { event, entry: 0, head: [0; 16] });
+        if event == Some(Event::Unexpected) {
+            self.count_unexpected(peer);
+        }
         if request.is_send()
             && let Err(breach) = self.check_receive(peer, &receive, request.len)
         {
             return Err(Stop::Failed(self.reject_receive(peer, &receive, breach)));
         }
         self.qp_mut(peer).claims.insert(id, receive);
-        Ok(())
+        Ok(true)
     }
 
     fn check_arrival(&self, id: QpId, peer: QpId, request: &Request) -> Result<(), Breach> {
@@ -191,9 +226,15 @@ impl Card {
             );
         }
         if !request.is_send() {
-            let purpose = if request.is_read() { Use::RemoteRead } else { Use::RemoteWrite };
+            let purpose = request.remote_use();
             let (right, name) = purpose.right();
             require!(other.attributes.qp_access_flags & right != 0, Access, "{other} lacks {name}");
+            if let Some(atomic) = request.atomic {
+                let (address, width) = (request.remote.address, atomic.width);
+                require!(address.is_multiple_of(width as u64), Alignment, "{address:#x} is no multiple of {width}");
+                let served = self.devices[peer.0].spec.masked_atomics || !is_masked(request.head.opcode);
+                require!(served, Malformed, "the card has no masked atomics");
+            }
             // The key of an empty transfer is not looked at.
             if request.len > 0 {
                 self.translate((peer.0, other.domain), request.remote, purpose)?;
@@ -206,7 +247,9 @@ impl Card {
     fn refuse(&mut self, id: QpId, peer: QpId, request: &Request, breach: Breach) -> Stop {
         let (syndrome, event) = match breach.rule {
             Rule::Psn => (MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, None),
-            Rule::Mtu | Rule::ReadDepth => (MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, Some(IBV_EVENT_QP_REQ_ERR)),
+            Rule::Mtu | Rule::ReadDepth | Rule::Alignment | Rule::Malformed => {
+                (MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, Some(IBV_EVENT_QP_REQ_ERR))
+            }
             _ => (MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR, Some(IBV_EVENT_QP_ACCESS_ERR)),
         };
         self.report_request(id, request, Breach { detail: format!("at the responder, {}", breach.detail), ..breach });
@@ -222,9 +265,9 @@ impl Card {
     }
 
     /// The next part of the remote side. Its key is checked again, since the region may have gone meanwhile.
-    fn remote_part(&self, peer: QpId, request: &Request, len: usize, purpose: Use) -> Result<u64, Breach> {
+    fn remote_part(&self, peer: QpId, request: &Request, len: usize) -> Result<Place, Breach> {
         let span = Span { address: request.remote.address + request.moved, len: len as u64, ..request.remote };
-        self.translate((peer.0, self.qps[&peer].domain), span, purpose)
+        self.translate((peer.0, self.qps[&peer].domain), span, request.remote_use())
     }
 
     /// Returns the bytes, if they go in the CQE.
@@ -232,18 +275,22 @@ impl Card {
         if chunk.is_empty() {
             return Ok(Vec::new());
         }
-        let address = self.remote_part(peer, request, chunk.len(), Use::RemoteRead);
-        let address = address.map_err(|breach| self.refuse(id, peer, request, breach))?;
-        match self.qps[&peer].memory.read(address, chunk) {
-            Err(DmaError::Gone) => return Err(self.wait_for_peer(id, request)),
-            result => landed(result, address).map_err(|breach| self.refuse(id, peer, request, breach))?,
+        self.land_writes(peer.0);
+        let read = self.remote_part(peer, request, chunk.len()).and_then(|place| Ok((place.read(chunk)?, place)));
+        let (true, place) = read.map_err(|breach| self.refuse(id, peer, request, breach))? else {
+            return Err(self.wait_for_peer(id, request));
+        };
+        let in_cqe = request.signaled && request.len <= self.qps[&id].read_scatter;
+        if let Some(atomic) = request.atomic {
+            let written = self.write_remotely(peer, place, &atomic.apply(chunk));
+            written.map_err(|breach| self.refuse(id, peer, request, breach))?;
+            atomic.order_reply(chunk, in_cqe);
         }
-        let qp = &self.qps[&id];
-        if request.signaled && request.len <= qp.read_scatter {
+        if in_cqe {
             return Ok(chunk.to_vec());
         }
         let list: Vec<_> = request.pointers().collect();
-        self.scatter(((id.0, qp.domain), qp.memory), &list, request.moved, chunk)?;
+        self.scatter((id.0, self.qps[&id].domain), &list, request.moved, chunk)?;
         Ok(Vec::new())
     }
 
@@ -252,16 +299,21 @@ impl Card {
         self.gather(id, request, request.moved, chunk)?;
         let other = &self.qps[&peer];
         if request.is_send() {
-            if request.len <= other.receive_scatter {
+            let (receive, room) = (&other.claims[&id], other.receive_scatter);
+            let skipped = skipped(receive);
+            let chunk = &chunk[skipped.saturating_sub(request.moved) as usize..];
+            // A match's TMH takes the place of the shorter payload.
+            if request.len - skipped <= room && (!receive.is_tagged() || room == MAX_SCATTER as u64) {
                 return Ok(chunk.to_vec());
             }
-            if let Err(breach) = self.scatter(self.receive_scope(peer), &other.claims[&id].list, request.moved, chunk) {
+            let offset = request.moved.saturating_sub(skipped);
+            if let Err(breach) = self.scatter(self.receive_scope(peer), &receive.list, offset, chunk) {
                 let receive = self.qp_mut(peer).claims.remove(&id).expect("the transfer holds a receive");
                 return Err(Stop::Failed(self.reject_receive(peer, &receive, breach)));
             }
         } else if !chunk.is_empty() {
-            let address = self.remote_part(peer, request, chunk.len(), Use::RemoteWrite);
-            let written = address.and_then(|address| landed(other.memory.write(address, chunk), address));
+            let place = self.remote_part(peer, request, chunk.len());
+            let written = place.and_then(|place| self.write_remotely(peer, place, chunk));
             written.map_err(|breach| self.refuse(id, peer, request, breach))?;
         }
         Ok(Vec::new())

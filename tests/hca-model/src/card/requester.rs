@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use super::cq::Completion;
 use super::faults::Fault;
-use super::memory::{Span, Use, landed};
+use super::matching::APPEND_DELAY;
+use super::memory::{Span, Use};
+use super::paging::FAULT_TIME;
 use super::qp::Kind;
 use super::rules::{Breach, Rule, require};
-use super::wqe::{Piece, Request};
+use super::tags::Event;
+use super::wqe::{Origin, Piece, Request};
 use super::{Card, QpId};
 use crate::abi::*;
-use crate::host::dma::DmaError;
 
 /// A QP runs up to this many requests in a turn. The number varies, so that QPs overtake one another.
 const MAX_BURST: u32 = 16;
@@ -38,7 +40,9 @@ impl From<Breach> for Stop {
 fn syndrome(rule: Rule) -> u32 {
     match rule {
         Rule::Mtu | Rule::MessageSize => MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR,
-        Rule::ReadDepth | Rule::Grh => MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR,
+        Rule::ReadDepth | Rule::Grh | Rule::TagHeader | Rule::TagList | Rule::TagCount => {
+            MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR
+        }
         _ => MLX5_CQE_SYNDROME_LOCAL_PROT_ERR,
     }
 }
@@ -59,8 +63,12 @@ impl Card {
             let Some(mut request) = qp.send.requests.pop_front() else { break };
             let outcome = match (flushing, request.due > now) {
                 (true, _) => Err(Stop::Failed(MLX5_CQE_SYNDROME_WR_FLUSH_ERR)),
+                _ if request.ran_ahead => Ok(()),
                 (false, true) => Err(Stop::Until(request.due)),
                 (false, false) => {
+                    if request.is_read() && !request.begun {
+                        self.let_overtake(id, &request);
+                    }
                     let (moved, outcome) = (request.moved, self.run(id, &mut request));
                     worked |= request.moved != moved;
                     outcome
@@ -86,6 +94,26 @@ impl Card {
         worked | self.write_completions(id)
     }
 
+    /// Without a fence, a write may take effect before the read or atomic in front of it. So may an atomic on the bus.
+    fn let_overtake(&mut self, id: QpId, ahead: &Request) {
+        let Ok(Some((route, _))) = self.responder_of(id, ahead) else { return };
+        let (qp, on_bus) = (&self.qps[&id], self.devices[route.to].spec.pci_atomics);
+        let may_pass = |next: &Request| {
+            let changes = next.head.opcode == MLX5_OPCODE_RDMA_WRITE || (next.atomic.is_some() && on_bus);
+            // A DCI finishes with one target before it turns to another.
+            let same_target = self.responder_of(id, next).is_ok_and(|to| to.is_some_and(|to| to.0.to == route.to));
+            changes && same_target && next.target.qpn == ahead.target.qpn && !next.fenced && !next.malformed
+        };
+        if !qp.send.requests.front().is_some_and(may_pass) || !self.strikes(Fault::Overtake, qp.context) {
+            return;
+        }
+        let mut next = self.qp_mut(id).send.requests.pop_front().expect("just seen");
+        // If it must wait or has failed, it is tried again in its turn.
+        next.ran_ahead = self.run(id, &mut next).is_ok();
+        next.begun = next.ran_ahead;
+        self.qp_mut(id).send.requests.push_front(next);
+    }
+
     fn run(&mut self, id: QpId, request: &mut Request) -> Result<(), Stop> {
         if request.malformed {
             return Err(Stop::Failed(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR));
@@ -95,6 +123,13 @@ impl Card {
             if self.strikes(Fault::PortDown, self.qps[&id].context) {
                 self.set_port(id.0, false);
             }
+            let context = self.qps[&id].context;
+            if request.pointers().filter(|&span| self.faults_in(context, span)).count() > 0 {
+                return Err(Stop::Until(self.now + FAULT_TIME));
+            }
+        }
+        if let Some(change) = request.change {
+            return Ok(self.change_list(id, request.end(), change)?);
         }
         match self.qps[&id].kind {
             _ if request.head.opcode == MLX5_OPCODE_NOP => Ok(()),
@@ -127,6 +162,10 @@ impl Card {
     /// Sometimes makes a new request wait, and notes what it would have sent.
     pub(super) fn hold_request(&mut self, id: QpId, request: &mut Request) {
         request.due = self.lagged();
+        let appends = request.change.is_some_and(|change| change.event == Event::Append);
+        if appends && self.strikes(Fault::LateAppend, self.qps[&id].context) {
+            request.due += APPEND_DELAY;
+        }
         if request.due > self.now && !request.malformed {
             // A read ahead of it may fill its buffer.
             let may_change = request.is_read() || self.qps[&id].send.requests.iter().any(Request::is_read);
@@ -159,10 +198,8 @@ impl Card {
                 }
                 Piece::Pointer(span) => {
                     let span = Span { address: span.address.wrapping_add(skipped), len: part.len() as u64, ..*span };
-                    let address = self.translate((id.0, qp.domain), span, Use::LocalRead)?;
-                    match qp.memory.read(address, part) {
-                        Err(DmaError::Gone) => return Err(Stop::Failed(MLX5_CQE_SYNDROME_WR_FLUSH_ERR)),
-                        result => landed(result, address)?,
+                    if !self.translate((id.0, qp.domain), span, Use::LocalRead)?.read(part)? {
+                        return Err(Stop::Failed(MLX5_CQE_SYNDROME_WR_FLUSH_ERR));
                     }
                 }
             }
@@ -181,8 +218,11 @@ impl Card {
                 (_, IBV_QPS_RTS) => self.enter_error(id),
                 _ => {}
             }
-        } else if !request.signaled {
-            return;
+        }
+        match request.origin {
+            Origin::Fetch(entry) => return self.end_fetch(id, entry, request.len, error),
+            Origin::Ring if request.signaled || error.is_some() => {}
+            _ => return,
         }
         let (due, end) = (self.lagged(), request.end());
         let qp = self.qp_mut(id);

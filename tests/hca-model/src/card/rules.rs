@@ -42,6 +42,11 @@ pub enum Rule {
     Psn,
     DcKey,
     Qkey,
+    Alignment,
+    Paging,
+    TagHeader,
+    TagList,
+    TagCount,
 }
 
 pub struct Breach {

@@ -82,14 +82,18 @@ impl Card {
     fn serve_all(&mut self) -> bool {
         let mut turns: Vec<_> = self.active.iter().copied().collect();
         self.dice.shuffle(&mut turns);
-        turns.into_iter().fold(false, |worked, id| worked | self.serve(id)) | self.deliver_late_datagrams()
+        turns.into_iter().fold(false, |worked, id| worked | self.serve(id))
+            | self.deliver_late_datagrams()
+            | self.land_due_writes()
     }
 
     fn next_due(&self) -> Option<Duration> {
         let queues = self.active.iter().map(|id| &self.qps[id].send);
         let heads =
             queues.flat_map(|send| [send.requests.front().map(|r| r.due), send.completions.front().map(|c| c.0)]);
-        heads.flatten().chain(self.late_datagrams.iter().map(|(due, _)| *due)).min()
+        let late =
+            self.late_datagrams.iter().map(|(due, _)| *due).chain(self.late_writes.front().map(|write| write.due));
+        heads.flatten().chain(late).min()
     }
 
     pub fn until_due(&self) -> Duration {

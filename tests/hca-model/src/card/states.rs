@@ -109,16 +109,20 @@ fn check_values(request: &ib_uverbs_modify_qp, port_mtu: u64) -> Result<(), Brea
 impl Card {
     pub(super) fn modify_qp(&mut self, command: &Command) -> Reply {
         let request = command.core::<ib_uverbs_modify_qp>();
-        let id = self.own_qp(command, request.qp_handle)?;
-        match self.change_state(id, &request) {
-            Err(Refusal::Broke(Breach { rule, detail })) => {
-                return Err(Breach { rule, detail: format!("{}: {detail}", self.qps[&id]) }.into());
-            }
-            result => result?,
-        }
+        let id = self.own_qp(command.context, request.qp_handle)?;
+        self.modify(id, &request)?;
         let core = ib_uverbs_ex_modify_qp_resp { comp_mask: 0, response_length: 0 };
         let response_length = size_of::<mlx5_ib_modify_qp_resp>() as u32;
         Ok(Response::new(&core).and(&mlx5_ib_modify_qp_resp { response_length, dctn: id.1, ..Default::default() }))
+    }
+
+    pub(super) fn modify(&mut self, id: QpId, request: &ib_uverbs_modify_qp) -> Result<(), Refusal> {
+        match self.change_state(id, request) {
+            Err(Refusal::Broke(Breach { rule, detail })) => {
+                Err(Breach { rule, detail: format!("{}: {detail}", self.qps[&id]) }.into())
+            }
+            result => result,
+        }
     }
 
     fn change_state(&mut self, id: QpId, request: &ib_uverbs_modify_qp) -> Result<(), Refusal> {
@@ -133,6 +137,10 @@ impl Card {
         let reads = if mask & IBV_QP_MAX_QP_RD_ATOMIC != 0 { request.max_rd_atomic } else { 0 };
         if qp.kind == Kind::Dci && reads > self.devices[id.0].spec.dc_reads {
             return Err(Errno::INVAL.into());
+        }
+        let rights = if mask & IBV_QP_ACCESS_FLAGS != 0 { request.qp_access_flags } else { 0 };
+        if rights & IBV_ACCESS_REMOTE_ATOMIC != 0 && !self.devices[id.0].spec.atomics {
+            return Err(Errno::OPNOTSUPP.into());
         }
         if mask & IBV_QP_AV != 0 {
             let address = Address::of_qp(&request.dest);
@@ -164,7 +172,7 @@ impl Card {
         qp.receive.reset();
         let (context, claims) = (qp.context, std::mem::take(&mut qp.claims));
         if let Some(srq) = qp.srq.and_then(|srq| self.srqs.get_mut(&srq)) {
-            claims.values().for_each(|receive| srq.release(receive.index));
+            claims.values().for_each(|receive| srq.release(receive));
             self.count(context, Counter::SrqSlotsLost, claims.len() as i64);
         }
     }

@@ -15,7 +15,7 @@ use crate::card::{Card, ContextId};
 use crate::message;
 
 /// Holds every counter of 32 devices.
-pub const MAX_ANSWER: usize = 1 << 16;
+pub const MAX_ANSWER: usize = 1 << 17;
 /// Longer than any uverbs command.
 const MAX_REQUEST: usize = 4096;
 /// The answer to a message usually rings within this time, which is less than a sleep and a wake-up cost.
@@ -134,6 +134,7 @@ impl Client {
                 })
             }
             (message::COMMAND, Some(context)) => card.command(context, body),
+            (message::IOCTL, Some(context)) => card.ioctl(context, body),
             (message::WATCH, Some(_)) => {
                 card.watch_unmaps(self.pid, file);
                 done

@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::io::Errno;
 
 use super::link;
+use crate::abi::{MODEL_VERBS_IOCTL, ib_uverbs_ioctl_hdr};
 use crate::message::{DEVICE_MAJOR, FIRST_DEVICE_MINOR};
 
 /// Calls the definition that ours hides, which `$find` looks up on first use.
@@ -137,9 +138,16 @@ hook!(write, (file: c_int, bytes: *const u8, len: usize) -> isize, |next| {
     link.command(command).map_or_else(|error| fail(error) as isize, |()| len as isize)
 });
 
-// Without ioctls, libibverbs sends every command through `write`.
 hook!(ioctl, (file: c_int, request: c_ulong, argument: *mut c_void) -> c_int, |next| {
-    if link::find(file).is_some() { fail(Errno::NOTTY) } else { next(file, request, argument) }
+    let Some(link) = link::find(file) else { return next(file, request, argument) };
+    if request != MODEL_VERBS_IOCTL {
+        return fail(Errno::NOTTY);
+    }
+    // SAFETY: this request's argument is a header, which gives its own length with that of its attributes.
+    let bytes = unsafe {
+        std::slice::from_raw_parts(argument.cast(), (*argument.cast::<ib_uverbs_ioctl_hdr>()).length.into())
+    };
+    link.ioctl(bytes).map_or_else(fail, |()| 0)
 });
 
 hook!(close, (file: c_int) -> c_int, |next| {

@@ -103,6 +103,9 @@ fn succeeded(answer: Answer) -> Result<Answer> {
 
 /// Faults a region in as pinning would, and so fails where pinning would.
 fn populate(request: &abi::ib_uverbs_reg_mr) -> Result<()> {
+    if request.access_flags & abi::IBV_ACCESS_ON_DEMAND != 0 {
+        return Ok(());
+    }
     let writes = request.access_flags & abi::IBV_ACCESS_LOCAL_WRITE != 0;
     let advice = if writes { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: a query. rustix would read the kernel's auxiliary vector, which crashes under valgrind.
@@ -136,7 +139,15 @@ impl Link {
         if abi::ib_uverbs_cmd_hdr::from_prefix(header).command == abi::IB_USER_VERBS_CMD_REG_MR {
             populate(&Plain::from_prefix(body))?;
         }
-        if let Answer { status: address, file: Some(file), .. } = self.call(message::COMMAND, bytes)? {
+        self.ask(message::COMMAND, bytes)
+    }
+
+    pub fn ioctl(&self, bytes: &[u8]) -> Result<()> {
+        self.ask(message::IOCTL, &[&(bytes.as_ptr().expose_provenance() as u64).to_ne_bytes(), bytes].concat())
+    }
+
+    fn ask(&self, kind: u8, body: &[u8]) -> Result<()> {
+        if let Answer { status: address, file: Some(file), .. } = self.call(kind, body)? {
             // SAFETY: the address lies in the response buffer that the command named.
             unsafe { (address as *mut c_int).write_unaligned(file.into_raw_fd()) };
         }

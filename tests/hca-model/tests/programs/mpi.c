@@ -58,7 +58,8 @@ int main(int argc, char **argv)
         if (got != sent)
             MPI_Abort(MPI_COMM_WORLD, 1);
     }
-    MPI_Finalize();
     puts("all bytes are right");
+    fflush(stdout);
+    MPI_Finalize();
     return 0;
 }

@@ -7,13 +7,13 @@ struct end a, b;
 static struct {
     const char *name;
     void (*run)(void);
-} cases[128];
+} cases[256];
 static int case_count;
 static enum kind kind_in_use;
 
 void offer(const char *name, void (*run)(void))
 {
-    CHECK(case_count < 128);
+    CHECK(case_count < 256);
     cases[case_count].name = name;
     cases[case_count++].run = run;
 }
@@ -188,7 +188,7 @@ void post(enum ibv_wr_opcode opcode, struct ibv_sge sge, int flags)
     CHECK(ibv_post_send(a.qp, &request, &bad) == 0);
 }
 
-static void add(struct wqe *wqe, const void *bytes, unsigned len, unsigned alignment)
+void add(struct wqe *wqe, const void *bytes, unsigned len, unsigned alignment)
 {
     memcpy((char *)wqe + wqe->len, bytes, len);
     wqe->len = (wqe->len + len + alignment - 1) / alignment * alignment;

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : failed(__FILE__, __LINE__, #condition))
-#define ALL_RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
+#define ALL_RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
 #define SIGNALED IBV_SEND_SIGNALED
 #define BUFFER (1 << 20)
 #define DEPTH 16
@@ -81,6 +81,7 @@ void post(enum ibv_wr_opcode opcode, struct ibv_sge sge, int flags);
 
 /* By hand: begin adds any address vector, publish fills the ring and the doorbell record, and ring does the rest. */
 struct wqe begin(int opcode);
+void add(struct wqe *wqe, const void *bytes, unsigned len, unsigned alignment);
 void add_pointer(struct wqe *wqe, struct ibv_sge sge);
 void add_remote(struct wqe *wqe, void *address, uint32_t rkey);
 void add_inline(struct wqe *wqe, const void *data, uint32_t len);

@@ -11,9 +11,11 @@ const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/isola
 pub const VIOLATION: i32 = 86;
 
 pub static RIG: LazyLock<String> = LazyLock::new(|| {
-    compile("cc", "rig", &["rig.c", "breaches.c", "behaviour.c", "processes.c", "-libverbs", "-lmlx5"])
+    let files = ["rig.c", "breaches.c", "behaviour.c", "processes.c", "one_sided.c", "regions.c", "tags.c"];
+    compile("cc", "rig", &[&files[..], &["-libverbs", "-lmlx5"]].concat())
 });
 pub static MPI: LazyLock<String> = LazyLock::new(|| compile("mpicc", "mpi", &["mpi.c"]));
+pub static SHMEM: LazyLock<String> = LazyLock::new(|| compile("oshcc", "shmem", &["shmem.c"]));
 
 fn compile(compiler: &str, name: &str, arguments: &[&str]) -> String {
     let program = format!("{}/hca-model-{}-{name}", env!("CARGO_TARGET_TMPDIR"), env!("CARGO_CRATE_NAME"));
