@@ -5,11 +5,11 @@ mod qp_states;
 use crate::address::{Address, Gid, Network, WIRE_VERSION};
 use crate::settings::GidEntry;
 use crate::timeout::PeerTimeout;
-use crate::{During, Error, Kind, Limits, Port, Settings};
+use crate::{During, Error, Kind, Limits, Port, Registration, Settings};
 use if_addrs::IfAddr;
 use rustmx_transport::{PeerName, Unreachable};
 use rustmx_verbs_sys::abi::*;
-use rustmx_verbs_sys::{AddressHandle, Context};
+use rustmx_verbs_sys::{AddressHandle, Context, Offloads};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -23,6 +23,8 @@ pub struct Adapter {
     pub name: String,
     pub context: Arc<Context>,
     pub limits: Limits,
+    pub offloads: Offloads,
+    pub registration: Registration,
     pub timeout: PeerTimeout,
     /// The service fills in `qpn`.
     pub address: Address,
@@ -36,7 +38,8 @@ pub struct Adapter {
 impl Adapter {
     pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
         let context = port.context()?;
-        let attributes = &port.attributes;
+        let (attributes, offloads) = (&port.attributes, context.offloads());
+        port.check_features(settings, &offloads)?;
         let GidEntry { index: gid_index, gid, network } = settings.choose_gid(&port.gids)?;
         let partitions = (0..attributes.pkey_tbl_len)
             .filter_map(|index| Some((index, context.partition_key(port.number, index).ok()?)));
@@ -73,6 +76,8 @@ impl Adapter {
             name,
             context,
             limits,
+            offloads,
+            registration: settings.registration,
             timeout: PeerTimeout(settings.peer_timeout),
             address,
             port,
@@ -111,6 +116,11 @@ impl Adapter {
 
     pub fn unreachable(&self, error: Error) -> Unreachable {
         Unreachable(error.on(&self.name).0)
+    }
+
+    /// Whether an AV to `peer` may leave out its global part.
+    pub fn is_compact_to(&self, peer: &Address) -> bool {
+        self.kind.is_mlx5() && self.offloads.compact_avs && self.address.global == 0 && peer.global == 0
     }
 
     pub fn is_down(&self) -> bool {

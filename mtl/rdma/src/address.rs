@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Covers addresses, keys and every packet of this crate. It stays the first byte of an address.
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;
 
 /// The top bit of a partition key. Two members that both lack it cannot talk.
 pub const FULL_MEMBER: u16 = 0x8000;

@@ -12,6 +12,7 @@ pub struct Destination {
     pub qpn: u32,
     ah: u32,
     lid: u16,
+    pub compact: bool,
 }
 
 #[derive_where::derive_where(Default)]
@@ -34,11 +35,11 @@ impl<D: Driver> AhCache<D> {
             self.lookup.insert(index as u32, |index| self.all[index as usize].as_ref());
             index as u32
         });
-        Ok(Destination { qpn: to.qpn.get(), ah, lid })
+        Ok(Destination { qpn: to.qpn.get(), ah, lid, compact: adapter.is_compact_to(to) })
     }
 
     /// `key` is as for [`Driver::av`].
     pub fn av(&self, to: Destination, key: u64) -> D::Av {
-        D::av(&self.all[to.ah as usize], to.lid, to.qpn, key)
+        D::av(&self.all[to.ah as usize], to.lid, to.qpn, key, to.compact)
     }
 }

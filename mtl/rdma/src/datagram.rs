@@ -41,7 +41,7 @@ pub fn av_key(token: u64) -> u64 {
 /// An AV that shares its AH with no other.
 pub fn av<D: Driver>(adapter: &Adapter, to: &Address) -> Result<D::Av, Error> {
     let (ah, lid) = D::ah(adapter.handle_for(to)?, to)?;
-    Ok(D::av(&ah, lid, to.qpn.get(), av_key(to.token.get())))
+    Ok(D::av(&ah, lid, to.qpn.get(), av_key(to.token.get()), adapter.is_compact_to(to)))
 }
 
 /// What the peer sent, of what the card delivered, unless that is under `least` bytes.

@@ -32,8 +32,8 @@ pub trait Driver: Sized + Send + 'static {
     /// Also returns the LID, or whatever else stands in its place, if the AH leaves that out.
     fn ah(handle: AddressHandle, to: &Address) -> Result<(Self::Ah, u16), Error>;
 
-    /// `key` is that of a DCT or, in its top half, of a UD QP.
-    fn av(ah: &Self::Ah, lid: u16, qpn: u32, key: u64) -> Self::Av;
+    /// `key` is that of a DCT or, in its top half, of a UD QP. It may be `compact` if the card and the path allow.
+    fn av(ah: &Self::Ah, lid: u16, qpn: u32, key: u64, compact: bool) -> Self::Av;
 
     /// `service` is `IBV_QPT_RC` or `IBV_QPT_UD`. The driver chooses `spec.inline`.
     fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error>;

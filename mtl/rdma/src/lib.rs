@@ -16,9 +16,12 @@ mod glance;
 mod kind;
 mod listing;
 mod lookup;
+mod offloads;
+mod paged;
 mod port;
 mod rc;
 mod rdma;
+#[allow(unsafe_code)]
 mod registration;
 mod reliable;
 mod scout;
@@ -30,12 +33,13 @@ mod ud;
 pub use glance::Glance;
 pub use kind::{Kind, Service};
 pub use listing::{Listing, Reach};
+pub use offloads::Feature;
 pub use port::{Limits, LinkLayer, Port, PortState, ports};
 pub use rdma::Rdma;
 pub use registration::expect_peers;
 pub use rustmx_memory::{Hooks, memory_released, watch_memory_hooks};
 pub use scout::Scout;
-pub use settings::Settings;
+pub use settings::{Registration, Settings};
 pub use timeout::{TICK, Verdict};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -49,7 +49,6 @@ impl<D: Driver> ReliableService for Rc<D> {
     type Target = RcTarget;
     type QpState = ();
 
-    const INLINE: usize = INLINE_CONNECTED;
     const NAMES_SENDER: bool = false;
     const SHARES_QPS: bool = false;
 
@@ -59,6 +58,10 @@ impl<D: Driver> ReliableService for Rc<D> {
 
     fn sender(_: u64, target: &RcTarget) -> u64 {
         target.qpn.into()
+    }
+
+    fn inline_limit(_: &RcTarget) -> usize {
+        INLINE_CONNECTED
     }
 
     fn keepalive_target(target: &RcTarget) -> Sge {

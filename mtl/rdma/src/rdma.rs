@@ -7,7 +7,7 @@ use crate::rc::Rc;
 use crate::reliable::Reliable;
 use crate::ud::Ud;
 use crate::{Error, Glance, Kind, Listing, Port, Settings};
-use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory};
 
 /// One transport on one port: a service (RC, DC or UD) over a driver (mlx5 or verbs). A process may open any number.
 ///
@@ -116,6 +116,10 @@ impl Transport for Rdma {
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         dispatch!(self, transport => transport.remote_memory())
+    }
+
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
+        dispatch!(self, transport => transport.window_memory())
     }
 
     fn check(&mut self, peer: PeerId) {

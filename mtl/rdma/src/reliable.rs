@@ -1,4 +1,4 @@
-//! What RC and DC share, since the card makes both reliable: frames, credits, remote reads and failures.
+//! What RC and DC share, since the card makes both reliable: frames, credits, remote memory and failures.
 //!
 //! Start at [`Reliable`]. What RC and DC do not share is behind [`ReliableService`] and [`QpPolicy`].
 
@@ -13,13 +13,17 @@ mod policy;
 mod posting;
 mod qp;
 mod queues;
-mod read_queue;
 #[allow(unsafe_code)]
 mod reads;
 mod send_buffers;
 mod service;
 #[cfg(test)]
 mod tests;
+mod transfer_queue;
+#[allow(unsafe_code)]
+mod transfers;
+#[allow(unsafe_code)]
+mod windows;
 
 pub use iface::{Iface, KEPT_PEERS};
 pub use link::{Link, NO_QP};
@@ -33,17 +37,16 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::{Cq, Driver, Fill, Watch};
 use iface::HOUSEKEEPING_PERIOD;
-use queues::{FRAME_LIMIT, PIECE};
-use rustmx_memory::hooks_are_trusted;
-use rustmx_transport::{Lane, PeerId, PeerName, Polling, Reads, RemoteMemory, SendError, Sink, Transport, Unreachable};
+use queues::{FRAME_LIMIT, PIECE, UNCACHED_FROM};
+use rustmx_transport::{
+    Lane, PeerId, PeerName, Polling, Reads, RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory,
+};
 use std::time::{Duration, Instant};
 
 /// CQEs in one poll: enough to spread its fixed cost, and few enough that other transports do not wait.
 const POLL_BATCH: usize = 16;
 /// About where two copies come to cost more than the round trip of a rendezvous.
 const EAGER_LIMIT: u32 = 32 << 10;
-/// Without the cache each read pays for two registrations, which only a long message earns back.
-const UNCACHED_READS_FROM: u32 = 1 << 20;
 /// Senders beyond which the SRQ is widened: their eager messages can exhaust it without any flood.
 const FEW_SENDERS: usize = 32;
 /// How long a close waits for the card to let go of the SRQ. Some providers never say so.
@@ -60,7 +63,7 @@ pub struct Reliable<S: QpPolicy> {
 
 impl<S: QpPolicy> Reliable<S> {
     pub fn new(iface: Iface<S>, cq: <S::Driver as Driver>::SrqCq) -> Box<Self> {
-        if !hooks_are_trusted() {
+        if !iface.registrations.are_kept() {
             tracing::info!(
                 "without memory hooks, messages under 1 MiB are copied and longer ones registered each time"
             );
@@ -74,7 +77,7 @@ impl<S: QpPolicy> Reliable<S> {
 
     pub fn lane_to(&self, address: &Address) -> Lane {
         let both_read = self.adapter().address.reads.min(address.reads) > 0;
-        let reads = Reads::From(if hooks_are_trusted() { EAGER_LIMIT } else { UNCACHED_READS_FROM });
+        let reads = Reads::From(if self.iface.registrations.are_kept() { EAGER_LIMIT } else { UNCACHED_FROM as u32 });
         Lane {
             lead: 0,
             transport: self.iface.adapter.kind.name(),
@@ -162,6 +165,10 @@ impl<S: QpPolicy> Transport for Reliable<S> {
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(&mut self.iface)
+    }
+
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
         Some(&mut self.iface)
     }
 

@@ -17,6 +17,19 @@ pub struct Settings {
     pub partition_key: Option<u32>,
     /// How long a peer that owes an answer may stay silent before it is given up. `None` waits for ever.
     pub peer_timeout: Option<Duration>,
+    pub registration: Registration,
+    /// Whether `rc_mlx5` has the card match tags.
+    pub tag_offload: bool,
+}
+
+/// How the card is given users' memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Registration {
+    /// Pinned where that can serve, and otherwise on demand if the card can.
+    #[default]
+    Auto,
+    Pinned,
+    OnDemand,
 }
 
 /// One entry of a port's table.

@@ -89,7 +89,18 @@ mod tests {
     fn the_c_compiler_agrees_with_every_layout_and_constant() {
         use super::{mlx5, verbs};
         let claims = [verbs::layout_claims(), verbs::value_claims(), mlx5::layout_claims(), mlx5::value_claims()];
-        let complaints = compile(&claims.concat());
+        let distance = |name: &str, pointers: usize| {
+            let offset = |field| format!("offsetof(struct verbs_context, {field})");
+            format!("{} - {} == {pointers} * sizeof(void *)", offset("context"), offset(name))
+        };
+        let distances = vec![
+            format!("offsetof(struct ibv_context, abi_compat) == {}", verbs::ABI_COMPAT_OFFSET),
+            distance("sz", 1),
+            distance(verbs::CREATE_SRQ_EX.name, verbs::CREATE_SRQ_EX.distance),
+            distance(verbs::QUERY_DEVICE_EX.name, verbs::QUERY_DEVICE_EX.distance),
+            distance(verbs::ADVISE_MR.name, verbs::ADVISE_MR.distance),
+        ];
+        let complaints = compile(&[claims.concat(), distances].concat());
         assert!(complaints.is_empty(), "libibverbs-dev is missing, or disagrees:\n{complaints}");
     }
 

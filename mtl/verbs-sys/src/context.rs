@@ -173,6 +173,20 @@ impl Context {
         unsafe { self.raw.0.as_ref() }
     }
 
+    /// Fails if this libibverbs is older than the verb.
+    pub(crate) fn extended<F: Copy>(&self, verb: ExtendedVerb<F>) -> io::Result<F> {
+        const { assert!(size_of::<Option<F>>() == size_of::<usize>()) };
+        let (end, needed) =
+            (self.raw.as_ptr().cast::<usize>(), (verb.distance + 1) * size_of::<usize>() + ABI_COMPAT_OFFSET);
+        // SAFETY: this mark shows that the context ends a `verbs_context`, whose size comes just before it. A verb
+        // within that size is a function of the declared type, or null.
+        let function = unsafe {
+            let is_there = end.byte_add(ABI_COMPAT_OFFSET).read() == usize::MAX && end.sub(1).read() >= needed;
+            is_there.then(|| end.sub(verb.distance).cast::<Option<F>>().read())
+        };
+        function.flatten().ok_or(io::ErrorKind::Unsupported.into())
+    }
+
     pub fn attributes(&self) -> io::Result<ibv_device_attr> {
         let mut attributes = ibv_device_attr::default();
         // SAFETY: the context is open and the result writable.

@@ -14,9 +14,12 @@ mod memory;
 #[allow(unsafe_code)]
 mod mlx5dv;
 #[allow(unsafe_code)]
+mod offloads;
+#[allow(unsafe_code)]
 mod queues;
 
 pub use context::{Context, Device, Event};
 pub use library::{Library, LoadError};
 pub use memory::MemoryRegion;
+pub use offloads::Offloads;
 pub use queues::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};

@@ -62,6 +62,16 @@ functions!(ForkStatus {
     ibv_is_fork_initialized() -> u32;
 });
 
+// Absent before rdma-core 34.
+functions!(Dmabuf {
+    ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
+});
+
+// Absent before rdma-core 20.
+functions!(Devx {
+    mlx5dv_devx_general_cmd(*mut ibv_context, *const u8, usize, *mut u8, usize) -> c_int;
+});
+
 functions!(Mlx5 {
     mlx5dv_is_supported(*mut ibv_device) -> bool;
     mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
@@ -74,6 +84,8 @@ pub struct Library {
     folder: Option<PathBuf>,
     pub(crate) verbs: Verbs,
     pub(crate) mlx5: Result<Mlx5, LoadError>,
+    pub(crate) dmabuf: Option<Dmabuf>,
+    pub(crate) devx: Option<Devx>,
     copies_on_fork: bool,
     /// Dropping either would unload it. Even a libmlx5 that lacks a function has registered its provider.
     _files: (libloading::Library, Option<libloading::Library>),
@@ -103,7 +115,9 @@ impl Library {
         let mlx5_file = open(folder, "libmlx5.so.1");
         let mlx5 = mlx5_file.as_ref().map_err(LoadError::clone).and_then(Mlx5::find);
         let folder = folder.map(Path::to_owned);
-        let library = Box::leak(Box::new(Self { folder, verbs, mlx5, copies_on_fork, _files: (file, mlx5_file.ok()) }));
+        let (dmabuf, devx) = (Dmabuf::find(&file).ok(), mlx5_file.as_ref().ok().and_then(|file| Devx::find(file).ok()));
+        let _files = (file, mlx5_file.ok());
+        let library = Box::leak(Box::new(Self { folder, verbs, mlx5, dmabuf, devx, copies_on_fork, _files }));
         loaded.push(library);
         Ok(library)
     }

@@ -10,7 +10,7 @@ use std::io;
 use std::sync::Arc;
 
 impl Context {
-    fn mlx5(&self) -> io::Result<&'static Mlx5> {
+    pub(crate) fn mlx5(&self) -> io::Result<&'static Mlx5> {
         match &self.library.mlx5 {
             // SAFETY: an open context keeps its device alive.
             Ok(mlx5) if unsafe { (mlx5.mlx5dv_is_supported)(self.operations().device) } => Ok(mlx5),
@@ -46,6 +46,31 @@ impl CompletionQueue {
 }
 
 impl SharedReceiveQueue {
+    /// One that also has a list of `tags` entries. All its receives complete on `completions`, which must be wide.
+    pub fn with_tags(completions: &Arc<CompletionQueue>, slots: u32, tags: u32) -> io::Result<Arc<Self>> {
+        let context = &completions.context;
+        let mut attributes = ibv_srq_init_attr_ex {
+            max_wr: slots,
+            max_sge: 1,
+            comp_mask: IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM,
+            srq_type: IBV_SRQT_TM,
+            pd: context.domain.as_ptr(),
+            cq: completions.raw.as_ptr(),
+            max_num_tags: tags,
+            // This sizes libmlx5's own QP for changes to the list, which we leave unused.
+            max_ops: 1,
+            ..Default::default()
+        };
+        let create = context.extended(CREATE_SRQ_EX)?;
+        let raw = Handle::of_queue(|| {
+            // libmlx5 enlarges this, even in an attempt that fails.
+            attributes.max_wr = slots;
+            // SAFETY: the context is open, and the attributes name live objects.
+            unsafe { create(context.raw.as_ptr(), &mut attributes) }
+        })?;
+        Ok(Arc::new(Self { raw, context: context.clone(), _completions: Some(completions.clone()) }))
+    }
+
     pub fn mlx5_view(&self) -> io::Result<mlx5dv_srq> {
         self.context.view(MLX5DV_OBJ_SRQ, |request, view| (request.srq_in, request.srq_out) = (self.raw.as_ptr(), view))
     }

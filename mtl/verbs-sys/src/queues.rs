@@ -35,6 +35,8 @@ impl CompletionQueue {
 
 pub struct SharedReceiveQueue {
     pub(crate) raw: Handle<ibv_srq>,
+    /// That of its tag list.
+    pub(crate) _completions: Option<Arc<CompletionQueue>>,
     pub(crate) context: Arc<Context>,
 }
 
@@ -43,7 +45,7 @@ impl SharedReceiveQueue {
         let mut attributes = ibv_srq_init_attr { max_wr: slots, max_sge: 1, ..Default::default() };
         // SAFETY: the domain is alive and the attributes writable.
         let create = || unsafe { (context.library.verbs.ibv_create_srq)(context.domain.as_ptr(), &mut attributes) };
-        Ok(Arc::new(Self { raw: Handle::of_queue(create)?, context: context.clone() }))
+        Ok(Arc::new(Self { raw: Handle::of_queue(create)?, context: context.clone(), _completions: None }))
     }
 
     /// # Safety

@@ -1,6 +1,6 @@
 //! A process's RDMA interfaces, each one transport on one port, as a single transport.
 //!
-//! To each peer, one interface carries the lane, and the others of its service help with reads.
+//! To each peer, one interface carries the lane, and the others of its service help with long reads and writes.
 
 mod inquiry;
 mod pairing;
@@ -11,10 +11,13 @@ mod ports;
 mod scouting;
 mod search;
 mod stripes;
+mod windows;
 
 use rustmx_rdma::{Listing, Rdma};
 use rustmx_shm::Shm;
-use rustmx_transport::{Lane, PeerId, PeerName, PeerTable, RemoteMemory, SendError, Sink, Transport, Unreachable};
+use rustmx_transport::{
+    Lane, PeerId, PeerName, PeerTable, RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory,
+};
 
 pub use ports::{all_ports, has_network};
 
@@ -29,16 +32,19 @@ use search::Scouting;
 const QUIET_POLL_PERIOD: u16 = 16;
 
 /// Every counter that the interfaces may report.
-pub const RDMA_COUNTERS: [&str; 11] = [
+pub const RDMA_COUNTERS: [&str; 14] = [
     "bytes_read",
+    "bytes_written",
     "cache_hits",
     "cache_misses",
+    "card_atomics",
     "connections",
     "credit_stalls",
     "dropped_packets",
     "extra_initiators",
     "extra_send_buffers",
     "initiator_waits",
+    "on_demand_transfers",
     "registration_failures",
     "retransmissions",
 ];
@@ -160,6 +166,10 @@ impl Transport for Rails {
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
         Some(self)
     }
 

@@ -39,6 +39,11 @@ pub fn usable(options: &Options) -> Opening<Vec<Port>> {
         kinds.iter().any(|&kind| port.supports(kind).map_err(|why| refusals.push(why.to_string())).is_ok())
     };
     let ports: Vec<_> = ports.into_iter().filter(supported).collect();
+    // A feature that was asked for is never done without in silence.
+    ports
+        .iter()
+        .try_for_each(|port| port.offers(&options.rdma))
+        .map_err(|why| OpenError::Unavailable(why.to_string()))?;
     refusals.dedup();
     Ok(if ports.is_empty() { Err(refusals.join("; ")) } else { Ok(ports) })
 }

@@ -149,7 +149,7 @@ impl Rails {
         if !self.scouting.is_busy() {
             self.scouting.searches.shrink_to_fit();
         }
-        events + self.start_held_reads(sink)
+        events + self.start_held_transfers(sink)
     }
 
     fn advance(&mut self, peer: PeerId, ticks: u32, sink: &mut impl Sink) -> bool {

@@ -1,28 +1,19 @@
-//! Spreads a long remote read over the rails to its peer, and reissues a part whose rail fails.
+//! Spreads a long read or write over the rails to its peer, and reissues a part whose rail fails.
 #![allow(unsafe_code)]
 
-use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, RemoteMemory, Sink, Transport};
+use rustmx_transport::{
+    Access, Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, RemoteMemory, Sink, Transport,
+};
 use smallvec::SmallVec;
 
 use crate::rails::Rails;
-use crate::rails::parts::{Keys, Part, Read};
+use crate::rails::parts::{Part, Transfer, extend_key, split_key};
 use crate::rails::ports::MOST_RAILS;
 
 /// A shorter part would spend longer on its registration and its round trip than it saves.
 const SHORTEST_PART: usize = 128 << 10;
 /// Parts begin on page boundaries of the message, so two cards seldom write to one page.
 const PART_STEP: usize = 4096;
-
-/// A key is one for each interface, each behind the interface's number and its own length.
-fn split_key(mut bytes: &[u8]) -> Option<Keys> {
-    let mut keys = Keys::new();
-    while let [interface, len, rest @ ..] = bytes {
-        let (own, rest) = rest.split_at_checked((*len).into())?;
-        keys.push((*interface, own.into()));
-        bytes = rest;
-    }
-    (bytes.is_empty() && keys.len() <= MOST_RAILS).then_some(keys)
-}
 
 /// Cuts `len` bytes in proportion to the rates, for as many of the first rails as are worth a part.
 fn shares(len: usize, rates: &[u32]) -> impl Iterator<Item = usize> {
@@ -48,8 +39,7 @@ impl RemoteMemory for Rails {
             let remote = self.interfaces[usize::from(pair.ours)].rdma.remote_memory();
             // SAFETY: the caller's promise.
             if let Some((exposure, own)) = remote.and_then(|remote| unsafe { remote.expose(reader, region) }) {
-                key.extend([pair.ours, own.len() as u8]);
-                key.extend_from_slice(&own);
+                extend_key(&mut key, pair.ours, &own);
                 exposures.push((pair.ours.into(), exposure));
             }
         }
@@ -73,13 +63,10 @@ impl RemoteMemory for Rails {
         token: ReadToken,
     ) -> Result<(), ReadFailed> {
         let keys = split_key(key).ok_or(ReadFailed)?;
-        let read = self.stripes.reads.insert(Read { peer, token, keys, unfinished: 0, result: Ok(()) });
-        let whole = Part { read, rail: 0, offset, into };
-        if self.scouting.holds_reads(peer) {
-            self.stripes.held.entry(peer).or_default().push(whole);
-            return Ok(());
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.submit(Transfer { peer, token, access: None, keys, unfinished: 0, result: Ok(()) }, offset, into)
         }
-        self.start(whole).map_err(|_| ReadFailed)
     }
 }
 
@@ -91,71 +78,107 @@ impl Rails {
         }
     }
 
+    /// # Safety
+    /// `local` must be left to us until the transfer is reported, or until the transport is dropped.
+    pub unsafe fn submit(&mut self, transfer: Transfer, offset: usize, local: Region) -> Result<(), ReadFailed> {
+        let peer = transfer.peer;
+        let whole = Part { transfer: self.stripes.transfers.insert(transfer), rail: 0, offset, local };
+        if self.scouting.is_busy() && (self.stripes.held.contains_key(&peer) || self.must_wait(&whole)) {
+            self.stripes.held.entry(peer).or_default().push(whole);
+            return Ok(());
+        }
+        self.start(whole).map_err(|_| ReadFailed)
+    }
+
+    /// An access to a window has no other way, so it waits for its rail as long as that may yet be found.
+    fn must_wait(&self, whole: &Part) -> bool {
+        let Transfer { peer, access, .. } = self.stripes.transfers[whole.transfer];
+        let lacks_rail = || access.is_some() && self.usable_rails(whole.transfer).is_empty();
+        self.scouting.holds_reads(peer) || (self.scouting.is_searching(peer) && lacks_rail())
+    }
+
     /// Returns how many have failed to start.
-    pub fn start_held_reads(&mut self, sink: &mut impl Sink) -> usize {
-        let free: Vec<_> = self.stripes.held.extract_if(|&peer, _| !self.scouting.holds_reads(peer)).collect();
-        let failures = free.into_iter().flat_map(|(_, reads)| reads).filter_map(|whole| self.start(whole).err());
+    pub fn start_held_transfers(&mut self, sink: &mut impl Sink) -> usize {
+        let mut held = std::mem::take(&mut self.stripes.held);
+        let free: Vec<_> = held.extract_if(|_, wholes| !wholes.iter().any(|whole| self.must_wait(whole))).collect();
+        self.stripes.held = held;
+        let failures = free.into_iter().flat_map(|(_, wholes)| wholes).filter_map(|whole| self.start(whole).err());
         failures.map(|token| sink.read_finished(token, Err(ReadFailed))).count()
     }
 
-    /// If no rail can take it, ends the read and returns its token.
+    /// If no rail can take it, ends the transfer and returns its token.
     fn start(&mut self, whole: Part) -> Result<(), ReadToken> {
-        let rails = self.usable_rails(whole.read);
+        let rails = self.usable_rails(whole.transfer);
         if rails.is_empty() {
-            return Err(self.stripes.reads.remove(whole.read).token);
+            return Err(self.stripes.transfers.remove(whole.transfer).token);
         }
-        let plan = self.plans.of(self.stripes.reads[whole.read].peer);
+        let plan = self.plans.of(self.stripes.transfers[whole.transfer].peer);
         let rates: SmallVec<[u32; MOST_RAILS]> = rails.iter().map(|&rail| plan[rail].pair.mbps).collect();
         let mut start = 0;
-        for (len, rail) in shares(whole.into.len, &rates).zip(rails) {
-            self.stripes.reads[whole.read].unfinished += 1;
-            self.issue(Part { rail, offset: whole.offset + start, into: whole.into.part(start, len), ..whole });
+        for (len, rail) in shares(whole.local.len, &rates).zip(rails) {
+            self.stripes.transfers[whole.transfer].unfinished += 1;
+            self.issue(Part { rail, offset: whole.offset + start, local: whole.local.part(start, len), ..whole });
             start += len;
         }
         Ok(())
     }
 
-    fn usable_rails(&self, read: usize) -> SmallVec<[usize; MOST_RAILS]> {
-        let read = &self.stripes.reads[read];
-        let rails = self.plans.of(read.peer).iter().enumerate();
-        rails.filter(|(_, rail)| rail.is_alive && read.key_for(rail).is_some()).map(|(place, _)| place).collect()
+    fn usable_rails(&self, transfer: usize) -> SmallVec<[usize; MOST_RAILS]> {
+        let transfer = &self.stripes.transfers[transfer];
+        let rails = self.plans.of(transfer.peer).iter().enumerate();
+        rails.filter(|(_, rail)| rail.is_alive && transfer.key_for(rail).is_some()).map(|(place, _)| place).collect()
     }
 
     fn issue(&mut self, part: Part) {
         let token = ReadToken(self.stripes.parts.insert(part) as u64);
-        let rail = self.plans.of(self.stripes.reads[part.read].peer)[part.rail];
+        let Transfer { peer, access, .. } = self.stripes.transfers[part.transfer];
+        let rail = self.plans.of(peer)[part.rail];
         self.warm(rail.interface());
-        let read = &self.stripes.reads[part.read];
-        let (rdma, key) = (&mut self.interfaces[rail.interface()].rdma, read.key_for(&rail).expect("a usable rail"));
-        let remote = rdma.remote_memory().expect("an interface with a key reads");
-        // SAFETY: the parts divide the target that `read` was lent, each is in flight on one rail at a time, and the
-        // read is reported only when none is.
-        if let Err(failure) = unsafe { remote.read(read.peer, key, part.offset, part.into, token) } {
-            self.stripes.note(token, Err(failure));
+        let key = self.stripes.transfers[part.transfer].key_for(&rail).expect("a usable rail");
+        let (rdma, Part { offset, local, .. }) = (&mut self.interfaces[rail.interface()].rdma, part);
+        let access = access.map(|access| match access {
+            Access::Write(_) => Access::Write(local),
+            Access::Read(_) => Access::Read(local),
+            Access::Atomic(_) => access,
+        });
+        // SAFETY: the parts divide the memory that `submit` was lent, each is in flight on one rail at a time, and the
+        // transfer is reported only when none is.
+        let started = unsafe {
+            match access {
+                Some(access) => rdma.window_memory().map(|window| window.access(peer, key, offset, access, token)),
+                None => rdma.remote_memory().map(|remote| remote.read(peer, key, offset, local, token)),
+            }
+        };
+        if started != Some(Ok(())) {
+            self.stripes.note(token, Err(ReadFailed));
         }
     }
 
     #[inline(never)]
     pub fn finish_parts(&mut self, sink: &mut impl Sink) {
-        while let Some((part, result)) = self.stripes.news.pop() {
+        let mut next = 0;
+        while let Some(&(part, result)) = self.stripes.news.get(next) {
+            next += 1;
             let part = self.stripes.parts.remove(part);
             if result.is_err() {
-                let read = &mut self.stripes.reads[part.read];
-                let theirs = self.plans.of(read.peer)[part.rail].pair.theirs;
-                read.keys.retain(|(interface, _)| *interface != theirs);
-                if let Some(&rail) = self.usable_rails(part.read).first() {
+                // An atomic has the key of one card only, and so is never done twice.
+                let transfer = &mut self.stripes.transfers[part.transfer];
+                let theirs = self.plans.of(transfer.peer)[part.rail].pair.theirs;
+                transfer.keys.retain(|(interface, _)| *interface != theirs);
+                if let Some(&rail) = self.usable_rails(part.transfer).first() {
                     self.issue(Part { rail, ..part });
                     continue;
                 }
             }
-            let read = &mut self.stripes.reads[part.read];
-            read.result = read.result.and(result);
-            read.unfinished -= 1;
-            if read.unfinished == 0 {
-                let read = self.stripes.reads.remove(part.read);
-                sink.read_finished(read.token, read.result);
+            let transfer = &mut self.stripes.transfers[part.transfer];
+            transfer.result = transfer.result.and(result);
+            transfer.unfinished -= 1;
+            if transfer.unfinished == 0 {
+                let transfer = self.stripes.transfers.remove(part.transfer);
+                sink.read_finished(transfer.token, transfer.result);
             }
         }
+        self.stripes.news.clear();
     }
 }
 
@@ -167,7 +190,7 @@ mod tests {
     fn a_key_splits_by_interface_or_not_at_all() {
         let keys = split_key(&[5, 2, 7, 8, 0, 1, 9]).unwrap();
         assert_eq!(keys[..], [(5, [7, 8][..].into()), (0, [9][..].into())]);
-        for bad in [&[0, 3, 7, 8][..], &[0, 1, 9, 4], &[0; 2 * MOST_RAILS + 2]] {
+        for bad in [&[0, 3, 7, 8][..], &[0, 1, 9, 4], &[0; 4 * MOST_RAILS + 2]] {
             assert_eq!(split_key(bad), None);
         }
     }

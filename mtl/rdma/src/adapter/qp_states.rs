@@ -19,12 +19,13 @@ impl Adapter {
     /// Every attribute of a QP that talks to `peer`. Each step's mask picks from them.
     fn attributes(&self, peer: &Address) -> ibv_qp_attr {
         let reads = self.address.reads.min(peer.reads);
+        let atomics = if self.offloads.atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         ibv_qp_attr {
             pkey_index: self.partition_index,
             port_num: self.port,
             qkey: datagram_key(self.address.token.get()),
-            // Never remote write.
-            qp_access_flags: IBV_ACCESS_REMOTE_READ,
+            // A DCT cannot gain a right later. Only the keys of windows let a peer use these two.
+            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
             ah_attr: self.ah_attr(peer),
             path_mtu: self.address.mtu.min(peer.mtu).into(),
             rq_psn: peer.first_packet(),

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 const LOOK_PERIOD: Duration = Duration::from_millis(5);
 /// Looks without a CQE after which a DCI is stuck.
 const STUCK_LOOKS: u8 = 2;
-/// The same if its oldest WQE is a read, which needs no receive buffer but may be long.
+/// The same if its oldest WQE is a read or write, which needs no receive buffer but may be long.
 const STUCK_READ_LOOKS: u8 = 100;
 /// How long extra DCIs outlast the need for them, and how long a failure to make one is remembered.
 const LINGER: Duration = Duration::from_secs(1);
@@ -135,6 +135,6 @@ impl Iface<Dc> {
         let tail = qp.sq.cursors().tail;
         let moved = std::mem::replace(&mut qp.state.seen_tail, tail) != tail || qp.is_idle();
         qp.state.still_looks = if moved { 0 } else { qp.state.still_looks.saturating_add(1) };
-        qp.state.still_looks < if qp.is_reading() { STUCK_READ_LOOKS } else { STUCK_LOOKS }
+        qp.state.still_looks < if qp.is_transferring() { STUCK_READ_LOOKS } else { STUCK_LOOKS }
     }
 }

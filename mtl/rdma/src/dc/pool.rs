@@ -4,7 +4,7 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::ah_cache::{AhCache, Destination};
 use crate::driver::mlx5::{Mlx5, Mlx5Cq, NoRq};
-use crate::driver::{DoorbellUser, INLINE_ADDRESSED, SendQueue, Sge, Signal, WqeIndex};
+use crate::driver::{DoorbellUser, INLINE_ADDRESSED, INLINE_COMPACT, SendQueue, Sge, Signal, WqeIndex};
 use crate::reliable::{Av, Iface, Link, NO_QP, NOBODY, ReliableService, Sq};
 use crate::{During, Error};
 use hashbrown::HashMap;
@@ -97,7 +97,6 @@ impl ReliableService for Dc {
     type Target = Destination;
     type QpState = Dci;
 
-    const INLINE: usize = INLINE_ADDRESSED;
     const NAMES_SENDER: bool = true;
     const SHARES_QPS: bool = true;
 
@@ -107,6 +106,10 @@ impl ReliableService for Dc {
 
     fn sender(token: u64, _: &Destination) -> u64 {
         token
+    }
+
+    fn inline_limit(target: &Destination) -> usize {
+        if target.compact { INLINE_COMPACT } else { INLINE_ADDRESSED }
     }
 
     /// Every DCT is on an mlx5 card, which ignores the key of an empty read.

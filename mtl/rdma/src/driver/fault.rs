@@ -10,7 +10,7 @@ pub enum Fault {
     /// The sender gave up a message half way, and will send it again if it can.
     #[error("it aborted a message")]
     Aborted,
-    #[error("it refused a read of its memory (remote access error)")]
+    #[error("it refused an access to its memory (remote access error)")]
     RemoteAccess,
     #[error("its card rejected a request (remote invalid request or operation error)")]
     RemoteRejection,

@@ -1,5 +1,6 @@
 //! Drives an mlx5 card directly: we write its WQEs, ring its doorbells and parse its CQEs.
 
+mod atomic;
 #[allow(unsafe_code)]
 mod barrier;
 #[allow(unsafe_code)]
@@ -26,7 +27,7 @@ use std::sync::Arc;
 pub enum Mlx5 {}
 
 impl Driver for Mlx5 {
-    type Av = mlx5_wqe_av;
+    type Av = sq::Mlx5Av;
     /// An address vector's service level, path bits and global part. LID routing needs one for the whole fabric.
     type Ah = [u8; 34];
     type Sq = sq::Mlx5Sq;
@@ -42,9 +43,9 @@ impl Driver for Mlx5 {
         Ok((ah, vector.rlid))
     }
 
-    fn av(&[stat_rate_sl, fl_mlid, _global @ ..]: &Self::Ah, rlid: u16, qpn: u32, key: u64) -> Self::Av {
+    fn av(&[stat_rate_sl, fl_mlid, _global @ ..]: &Self::Ah, rlid: u16, qpn: u32, key: u64, compact: bool) -> Self::Av {
         let dqp_dct = (qpn | MLX5_EXTENDED_UD_AV).to_be();
-        mlx5_wqe_av { key: key.to_be(), dqp_dct, stat_rate_sl, fl_mlid, rlid, _global }
+        sq::Mlx5Av { full: mlx5_wqe_av { key: key.to_be(), dqp_dct, stat_rate_sl, fl_mlid, rlid, _global }, compact }
     }
 
     fn queue_pair(service: u32, spec: QueuePairSpec) -> Result<Arc<QueuePair>, Error> {

@@ -2,6 +2,7 @@
 
 use super::Fault;
 use crate::Error;
+use rustmx_transport::AtomicOperation;
 use rustmx_verbs_sys::QueuePair;
 use rustmx_verbs_sys::abi::IBV_QPS_ERR;
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use std::sync::Arc;
 pub const INLINE_CONNECTED: usize = 236;
 /// The same where each send also carries its 48-byte AV.
 pub const INLINE_ADDRESSED: usize = 188;
+/// And where that is a compact AV, of 16.
+pub const INLINE_COMPACT: usize = 220;
 
 /// Counts the WQEBBs of a send queue, and wraps. A WQE takes one to four on mlx5, and counts as one in verbs.
 pub type WqeIndex = u16;
@@ -23,6 +26,14 @@ pub struct Sge {
     pub address: u64,
     pub len: u32,
     pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicWork {
+    pub operation: AtomicOperation,
+    pub operand: u64,
+    /// It waits for the reads and atomics before it.
+    pub fenced: bool,
 }
 
 /// Whether a send must give a CQE.
@@ -55,6 +66,10 @@ pub trait SendQueue: Sized + Send {
 
     fn has_room(&self) -> bool {
         self.cursors().outstanding() <= self.cursors().limit
+    }
+
+    fn inline_limit(&self, to: Option<&Self::Av>) -> usize {
+        if to.is_some() { INLINE_ADDRESSED } else { INLINE_CONNECTED }
     }
 
     /// Sends as many bytes as `fill` writes, of `max_len`, which is within the inline limit.
@@ -94,6 +109,21 @@ pub trait SendQueue: Sized + Send {
     /// # Safety
     /// `into` must be left to the card until then.
     unsafe fn read(&mut self, to: Option<&Self::Av>, from: Sge, into: Sge) -> Result<(), Fault>;
+
+    /// The longest write that may be inline.
+    fn inline_write_limit(&self, to: Option<&Self::Av>) -> usize;
+
+    fn write_inline(&mut self, to: Option<&Self::Av>, bytes: &[u8], into: Sge, signal: Signal) -> Result<(), Fault>;
+
+    /// Writes whatever `from`, which is not empty, holds when the card gets to it.
+    fn write(&mut self, to: Option<&Self::Av>, from: Sge, into: Sge, signal: Signal) -> Result<(), Fault>;
+
+    /// The card must have the operation at the width of `reply`. That takes the old value, which is big-endian if it
+    /// has 4 bytes. Always gives a CQE.
+    ///
+    /// # Safety
+    /// `reply` must be left to the card until then.
+    unsafe fn atomic(&mut self, to: Option<&Self::Av>, atomic: AtomicWork, at: Sge, reply: Sge) -> Result<(), Fault>;
 
     /// Reads no bytes `from` the peer, which its card answers alone: it takes no buffer or CQE there.
     /// Always gives a CQE here.

@@ -40,7 +40,7 @@ impl Driver for Verbs {
         Ok((VerbsAh { port, handle: Arc::new(handle) }, 0))
     }
 
-    fn av(ah: &VerbsAh, _: u16, qpn: u32, key: u64) -> VerbsAv {
+    fn av(ah: &VerbsAh, _: u16, qpn: u32, key: u64, _: bool) -> VerbsAv {
         VerbsAv { handle: ah.handle.clone(), qpn, key: (key >> 32) as u32 }
     }
 

@@ -120,12 +120,14 @@ impl<S: QpPolicy> Iface<S> {
             && !qp.sq.cursors().is_outstanding(position)
         {
             qp.held.pop_front();
+            qp.buffers -= u16::from(work.buffer().is_some());
             match work {
-                Work::Buffer(buffer) => {
-                    qp.buffers -= 1;
-                    self.send_buffers.give_back(buffer);
-                }
-                Work::Read(read) => self.piece_completed(read, succeeded),
+                Work::Buffer(_) => {}
+                Work::Piece(transfer) => self.piece_completed(transfer, succeeded),
+                Work::Staged(staged) => self.unstage(staged, succeeded),
+            }
+            if let Some(buffer) = work.buffer() {
+                self.send_buffers.give_back(buffer);
             }
         }
     }

@@ -14,7 +14,7 @@ impl<S: QpPolicy> Iface<S> {
         // A shared QP is not kept for long, so these cannot wait behind the rest.
         while let Some(peer) = self.served.pop() {
             self.return_credits_to(peer);
-            self.post_waiting_reads(peer);
+            self.post_waiting_transfers(peer);
         }
         if !self.grants_due.is_empty() {
             self.return_credits();
@@ -29,8 +29,8 @@ impl<S: QpPolicy> Iface<S> {
             self.take_async_events(0);
         }
         self.reclaim_cqes();
-        self.cache.forget_released();
-        let events = tended + self.advance_reads(sink) + self.unreported.len();
+        self.registrations.forget_released();
+        let events = tended + self.advance_transfers(sink) + self.unreported.len();
         for (peer, cause) in self.unreported.drain(..) {
             sink.peer_failed(peer, cause);
         }

@@ -3,17 +3,18 @@
 use super::link::{Link, NO_QP, WINDOW};
 use super::qp::{NOBODY, Qp};
 use super::queues::{SLOT_LEN, SharedQueues};
-use super::read_queue::Reads;
 use super::send_buffers::SendBuffers;
+use super::transfer_queue::Transfers;
 use super::{ReliableService, Sq};
 use crate::Error;
 use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::driver::Fault;
 use crate::lookup::Lookup;
-use crate::registration::open_cache;
-use rustmx_memory::Cache;
+use crate::registration::Registrations;
 use rustmx_transport::{PeerId, PeerTable};
+use rustmx_verbs_sys::MemoryRegion;
+use slab::Slab;
 use std::collections::VecDeque;
 
 /// Polls between rounds of housekeeping when none is urgent: a few microseconds in a rank that spins.
@@ -29,8 +30,8 @@ pub const NO_SENDER: (u64, PeerId) = (u64::MAX, NOBODY);
 
 /// All of an RC or DC transport but its CQ: a [`Link`] for each peer, the [`Qp`]s that they post on, and what waits.
 ///
-/// The files beside this one each add one job to it: `posting`, `completions`, `reads`, `keepalive`, `failure` and
-/// `housekeeping`, which runs now and then from a poll and retries whatever had to wait.
+/// The files beside this one each add one job to it: `posting`, `completions`, `reads`, `windows`, `transfers`,
+/// `keepalive`, `failure` and `housekeeping`, which runs now and then from a poll and retries whatever had to wait.
 pub struct Iface<S: ReliableService> {
     /// What only RC or only DC keeps.
     pub service: S,
@@ -46,8 +47,9 @@ pub struct Iface<S: ReliableService> {
     pub spare_cqes: i32,
     pub(super) reserve_cqes: i32,
     pub(super) send_buffers: SendBuffers,
-    pub(super) cache: Cache,
-    pub(super) reads: Reads,
+    pub(super) registrations: Registrations,
+    pub(super) windows: Slab<MemoryRegion>,
+    pub(super) transfers: Transfers,
     /// Polls until the next round of housekeeping.
     pub(super) countdown: u32,
     pub(super) rounds: u32,
@@ -79,8 +81,9 @@ impl<S: ReliableService> Iface<S> {
             spare_cqes: queues.cqes / 2,
             reserve_cqes: queues.cqes / 2,
             send_buffers: SendBuffers::new(&adapter.context, SLOT_LEN)?,
-            cache: open_cache(&adapter),
-            reads: Reads::default(),
+            registrations: Registrations::open(&adapter)?,
+            windows: Slab::new(),
+            transfers: Transfers::default(),
             countdown: HOUSEKEEPING_PERIOD,
             rounds: 0,
             event_countdown: EVENT_PERIOD,
@@ -132,7 +135,7 @@ impl<S: ReliableService> Iface<S> {
 
     /// `peer` has been given the shared QP that it asked for.
     pub fn qp_given(&mut self, peer: PeerId) {
-        if !self.grants_due.is_empty() || !self.reads.order.is_empty() {
+        if !self.grants_due.is_empty() || !self.transfers.order.is_empty() {
             self.served.push(peer);
             self.schedule_housekeeping();
         }
@@ -147,8 +150,10 @@ impl<S: ReliableService> Iface<S> {
         report("credit_stalls", self.credit_stalls);
         report("dropped_packets", self.dropped_packets);
         report("extra_send_buffers", self.send_buffers.made);
-        report("bytes_read", self.reads.bytes);
-        self.cache.counters(report);
+        report("bytes_read", self.transfers.bytes_read);
+        report("bytes_written", self.transfers.bytes_written);
+        report("card_atomics", self.transfers.atomics);
+        self.registrations.counters(report);
     }
 }
 

@@ -49,14 +49,13 @@ impl<S: QpPolicy> Iface<S> {
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
         let max_len = packet::header_len::<S>() + max_len;
-        let copied = max_len > S::INLINE;
+        let copied = self.links.get(to).is_some_and(|link| max_len > S::inline_limit(&link.target));
         let index = self.qp_for_frame(to, copied)?;
         let (Some(link), qp) = (self.links.get_mut(to), &mut self.qps[index]) else {
             return Err(SendError::PeerFailed);
         };
         let write = |packet: &mut [u8]| link.write_frame::<S>(&self.adapter, packet, fill);
-        let (start, av) = (qp.sq.cursors().head, S::av(&qp.state));
-        let signal = if self.spare_cqes > 0 { S::signal(&qp.state) } else { Signal::Always };
+        let (start, av, signal) = (qp.sq.cursors().head, S::av(&qp.state), qp.signal(self.spare_cqes));
         let posted = match copied.then(|| self.send_buffers.take()).flatten() {
             Some((buffer, memory, slot)) => {
                 let len = write(memory.bytes_mut(slot, max_len));

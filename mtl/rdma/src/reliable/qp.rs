@@ -1,7 +1,7 @@
 //! One RC QP or DCI, and what its outstanding WQEs hold.
 
 use super::{ReliableService, Sq};
-use crate::driver::{SendQueue, WqeIndex};
+use crate::driver::{SendQueue, Signal, WqeIndex};
 use rustmx_transport::PeerId;
 use std::collections::VecDeque;
 
@@ -12,7 +12,27 @@ pub const NOBODY: PeerId = PeerId(u32::MAX);
 #[derive(Clone, Copy)]
 pub enum Work {
     Buffer(u32),
-    Read(usize),
+    /// Of this transfer, whose own memory the card uses.
+    Piece(usize),
+    Staged(Staged),
+}
+
+/// A piece of a transfer that the card brings into a send buffer.
+#[derive(Clone, Copy)]
+pub struct Staged {
+    pub transfer: u32,
+    pub buffer: u32,
+    pub offset: usize,
+    pub len: u32,
+}
+
+impl Work {
+    pub fn buffer(self) -> Option<u32> {
+        match self {
+            Self::Buffer(buffer) | Self::Staged(Staged { buffer, .. }) => Some(buffer),
+            Self::Piece(_) => None,
+        }
+    }
 }
 
 /// A QP that sends for one peer at a time. Order holds within it, so its owner changes only while it is idle.
@@ -33,7 +53,7 @@ pub struct Qp<S: ReliableService> {
 
 impl<S: ReliableService> Qp<S> {
     pub fn hold(&mut self, position: WqeIndex, work: Work) {
-        self.buffers += u16::from(matches!(work, Work::Buffer(_)));
+        self.buffers += u16::from(work.buffer().is_some());
         self.held.push_back((position, work));
     }
 
@@ -41,9 +61,14 @@ impl<S: ReliableService> Qp<S> {
         self.sq.cursors().outstanding() == 0
     }
 
-    /// Whether its oldest WQE is a read.
-    pub fn is_reading(&self) -> bool {
-        matches!(self.held.front(), Some(&(position, Work::Read(_))) if position == self.sq.cursors().tail)
+    /// For a WQE that holds nothing. Once the CQ has no `spare_cqes`, each must bring its own back.
+    pub fn signal(&self, spare_cqes: i32) -> Signal {
+        if spare_cqes > 0 { S::signal(&self.state) } else { Signal::Always }
+    }
+
+    /// Whether its oldest WQE is a piece of a long read or write.
+    pub fn is_transferring(&self) -> bool {
+        matches!(self.held.front(), Some(&(position, Work::Piece(_))) if position == self.sq.cursors().tail)
     }
 
     pub fn stop(&mut self) {

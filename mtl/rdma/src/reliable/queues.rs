@@ -14,6 +14,8 @@ pub const PIECE: usize = 8 << 10;
 pub const FRAME_LIMIT: usize = PIECE + 64;
 /// A frame with our header, in whole cache lines.
 pub const SLOT_LEN: usize = FRAME_LIMIT + 64;
+/// Without a cache each transfer pays for its registrations, which only one of this length earns back.
+pub const UNCACHED_FROM: usize = 1 << 20;
 /// 16 MiB, of which a quarter is registered at first.
 const RECEIVE_SLOTS: u32 = 2048;
 

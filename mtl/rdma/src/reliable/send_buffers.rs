@@ -1,4 +1,5 @@
-//! The buffers that frames are copied into when they are too long to be inline.
+//! The buffers that frames are copied into when they are too long to be inline, and that short accesses to
+//! windows pass through.
 //!
 //! A slow peer keeps those of its frames for as long as it likes. Each QP has only a share, and when so many are slow
 //! that no buffer comes back, more are registered until all have.
@@ -53,6 +54,14 @@ impl SendBuffers {
             None => (buffer, &mut self.first, buffer as usize),
             Some(extra) => (buffer, &mut self.extra[extra / EXTRA], extra % EXTRA),
         })
+    }
+
+    /// The start of a buffer that has been taken, and that the card has left.
+    pub fn bytes(&self, buffer: u32, len: usize) -> &[u8] {
+        match (buffer as usize).checked_sub(FIRST) {
+            None => self.first.bytes(buffer as usize, len),
+            Some(extra) => self.extra[extra / EXTRA].bytes(extra % EXTRA, len),
+        }
     }
 
     pub fn give_back(&mut self, buffer: u32) {

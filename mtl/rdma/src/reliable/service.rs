@@ -16,8 +16,6 @@ pub trait ReliableService: Sized + Send {
     /// What the service keeps for each QP.
     type QpState: Default + Send;
 
-    /// The longest packet that is sent inline.
-    const INLINE: usize;
     /// Whether each packet bears its sender's token. If not, the QP that it arrives on tells the sender.
     const NAMES_SENDER: bool;
     /// Whether peers share a pool of QPs. If not, each gets its own by connecting.
@@ -27,6 +25,9 @@ pub trait ReliableService: Sized + Send {
 
     /// The `Header::sender` of the link's packets. It never changes once the link is among the senders.
     fn sender(token: u64, target: &Self::Target) -> u64;
+
+    /// The longest packet that is sent inline.
+    fn inline_limit(target: &Self::Target) -> usize;
 
     /// What a keepalive reads no bytes of.
     fn keepalive_target(target: &Self::Target) -> Sge;

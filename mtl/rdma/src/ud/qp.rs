@@ -6,7 +6,7 @@ use crate::adapter::Adapter;
 use crate::address::Address;
 use crate::ah_cache::{AhCache, Destination};
 use crate::buffers::Buffers;
-use crate::driver::{Driver, Fault, Fill, INLINE_ADDRESSED, SendQueue, Signal, WqeIndex, copy_of};
+use crate::driver::{Driver, Fault, Fill, SendQueue, Signal, WqeIndex, copy_of};
 use crate::{Error, datagram};
 use rustmx_verbs_sys::Event;
 
@@ -119,7 +119,7 @@ impl<D: Driver> Wire for UdQp<D> {
             return;
         }
         let signal = if resent { Signal::Always } else { Signal::Seldom };
-        let posted = match len <= INLINE_ADDRESSED {
+        let posted = match len <= self.sq.inline_limit(Some(to)) {
             true => self.sq.send_inline(Some(to), len, signal, copy_of(self.buffers.bytes(buffer.into(), len))),
             false => self.sq.send(Some(to), self.buffers.sge(buffer.into(), len), signal),
         };

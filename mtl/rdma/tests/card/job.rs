@@ -2,7 +2,8 @@
 
 use rustmx_rdma::{Glance, Kind, Port, Rdma, Service, Settings, ports};
 use rustmx_transport::{
-    Exposure, Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Region, RemoteKey, SendError, Sink, Transport,
+    Access, Atomic, AtomicOperation, Atomics, Exposure, Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Region,
+    RemoteKey, SendError, Sink, Transport,
 };
 use std::time::{Duration, Instant};
 
@@ -251,6 +252,10 @@ impl Job {
     }
 }
 
+pub fn atomic(operation: AtomicOperation, operand: u64, result: Region) -> Access {
+    Access::Atomic(Atomic { operation, operand, result })
+}
+
 #[allow(unsafe_code)]
 impl Job {
     pub fn expose(&mut self, owner: usize, reader: usize, region: Region) -> Option<(Exposure, RemoteKey)> {
@@ -278,6 +283,51 @@ impl Job {
                 ReadToken(into.address as u64),
             )
         }
+    }
+
+    pub fn open_window(&mut self, owner: usize, region: Region) -> Option<(Exposure, RemoteKey)> {
+        // SAFETY: tests keep their mappings until they close them.
+        unsafe { self.ranks[owner].rdma().window_memory()?.open(region) }
+    }
+
+    pub fn atomics(&mut self, origin: usize, owner: usize, key: &[u8]) -> Atomics {
+        self.lane(origin, owner);
+        self.ranks[origin].rdma().window_memory().unwrap().atomics(id(owner), key)
+    }
+
+    pub fn start_access(
+        &mut self,
+        (origin, owner): (usize, usize),
+        key: &[u8],
+        offset: usize,
+        access: Access,
+    ) -> Result<(), ReadFailed> {
+        self.lane(origin, owner);
+        // SAFETY: tests keep their mappings, and look at them only once the access has finished.
+        unsafe {
+            self.ranks[origin].rdma().window_memory().unwrap().access(
+                id(owner),
+                key,
+                offset,
+                access,
+                ReadToken(offset as u64),
+            )
+        }
+    }
+
+    /// Waits until `count` of the origin's accesses have succeeded.
+    #[track_caller]
+    pub fn finish_accesses(&mut self, origin: usize, count: usize) {
+        self.until(|job| job.ranks[origin].engine.reads.len() >= count);
+        let reads = std::mem::take(&mut self.ranks[origin].engine.reads);
+        assert!(reads.len() == count && reads.iter().all(|(_, result)| result.is_ok()), "{reads:?}");
+    }
+
+    /// Has rank 1 access rank 0's window.
+    #[track_caller]
+    pub fn access(&mut self, key: &[u8], offset: usize, access: Access) {
+        self.start_access((1, 0), key, offset, access).unwrap();
+        self.finish_accesses(1, 1);
     }
 
     /// Has rank 1 read all of rank 0's `from`.

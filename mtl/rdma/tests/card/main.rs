@@ -22,13 +22,16 @@ mod anywhere {
     mod failures;
     mod frames;
     mod reads;
+    mod windows;
 }
 
 mod model {
     mod costs;
     mod faults;
     mod locked;
+    mod offloads;
     mod ports;
     mod silence;
     mod slow_peers;
+    mod windows;
 }

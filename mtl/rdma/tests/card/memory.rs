@@ -37,6 +37,12 @@ impl Mapping {
         }
     }
 
+    /// The integer of 4 or 8 bytes at `offset`.
+    pub fn integer(&self, offset: usize, width: usize) -> u64 {
+        let bytes = &self[offset..][..width];
+        bytes.try_into().map_or_else(|_| u32::from_ne_bytes(bytes.try_into().unwrap()).into(), u64::from_ne_bytes)
+    }
+
     pub fn is_mapped(&self) -> bool {
         // SAFETY: this advice changes nothing.
         unsafe { libc::madvise(self.0.as_ptr().cast(), self.0.len, libc::MADV_NORMAL) == 0 }

@@ -104,6 +104,17 @@ c_structs! {
         byte_count: u32,
     }
 
+    struct mlx5_wqe_tm_seg {
+        opcode: u8,
+        flags: u8,
+        index: u16,
+        _before_count: [u8; 2],
+        sw_cnt: u16,
+        _before_tag: [u8; 8],
+        append_tag: u64,
+        append_mask: u64,
+    }
+
     struct mlx5_wqe_srq_next_seg {
         _before: [u8; 2],
         next_wqe_index: u16,
@@ -112,7 +123,10 @@ c_structs! {
 
     struct mlx5_cqe64 {
         _source_or_scattered_data: [u64; 4],
-        _user_index_and_immediate: [u8; 12],
+        _user_index_and_immediate: [u8; 8],
+        app: u8,
+        app_op: u8,
+        app_info: u16,
         byte_cnt: u32,
         _timestamp: u64,
         sop_drop_qpn: u32,
@@ -135,8 +149,14 @@ c_structs! {
 c_constants! {
     u8 {
         MLX5_OPCODE_NOP = 0,
+        MLX5_OPCODE_RDMA_WRITE = 0x08,
         MLX5_OPCODE_SEND = 0x0a,
         MLX5_OPCODE_RDMA_READ = 0x10,
+        MLX5_OPCODE_ATOMIC_CS = 0x11,
+        MLX5_OPCODE_ATOMIC_FA = 0x12,
+        MLX5_OPCODE_ATOMIC_MASKED_CS = 0x14,
+        MLX5_OPCODE_ATOMIC_MASKED_FA = 0x15,
+        MLX5_OPCODE_TAG_MATCHING = 0x28,
         MLX5_WQE_CTRL_CQ_UPDATE = 8,
         MLX5_WQE_CTRL_FENCE = 0x80,
         MLX5_CQE_OWNER_MASK = 1,
@@ -144,6 +164,7 @@ c_constants! {
         MLX5_INLINE_SCATTER_64 = 8,
         MLX5_CQE_REQ = 0,
         MLX5_CQE_RESP_SEND = 2,
+        MLX5_CQE_NO_PACKET = 6,
         MLX5_CQE_REQ_ERR = 13,
         MLX5_CQE_RESP_ERR = 14,
         MLX5_CQE_INVALID = 15,

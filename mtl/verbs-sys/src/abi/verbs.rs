@@ -1,6 +1,7 @@
 //! `infiniband/verbs.h`.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::marker::PhantomData;
 
 pub enum ibv_pd {}
 pub enum ibv_cq {}
@@ -8,6 +9,29 @@ pub enum ibv_srq {}
 pub enum ibv_ah {}
 
 type Post<Queue, Request> = Option<unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int>;
+
+/// Where an `ibv_context` has its last field, `abi_compat`. The mutex before it changes, and so is not declared.
+pub const ABI_COMPAT_OFFSET: usize = size_of::<ibv_context>() + size_of::<libc::pthread_mutex_t>();
+
+/// A verb that is neither a symbol nor in `ibv_context`, but in the `verbs_context` that ends with it.
+pub struct ExtendedVerb<F> {
+    pub name: &'static str,
+    /// How far before the `ibv_context` it lies, in pointers.
+    pub distance: usize,
+    function: PhantomData<F>,
+}
+
+const fn extended<F>(name: &'static str, distance: usize) -> ExtendedVerb<F> {
+    ExtendedVerb { name, distance, function: PhantomData }
+}
+
+type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> c_int;
+type CreateSrq = unsafe extern "C" fn(*mut ibv_context, *mut ibv_srq_init_attr_ex) -> *mut ibv_srq;
+type Advise = unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> c_int;
+
+pub const CREATE_SRQ_EX: ExtendedVerb<CreateSrq> = extended("create_srq_ex", 5);
+pub const QUERY_DEVICE_EX: ExtendedVerb<QueryDevice> = extended("query_device_ex", 13);
+pub const ADVISE_MR: ExtendedVerb<Advise> = extended("advise_mr", 39);
 
 c_structs! {
     struct ibv_device {
@@ -33,6 +57,7 @@ c_structs! {
         _last_ops: [usize; 5],
         cmd_fd: c_int,
         async_fd: c_int,
+        num_comp_vectors: c_int,
         ..more
     }
 
@@ -48,11 +73,28 @@ c_structs! {
         max_qp_rd_atom: u32,
         _other_read_limits: [u32; 2],
         max_qp_init_rd_atom: u32,
-        _atomics_to_fmr: [u32; 13],
+        _end_to_end_reads: u32,
+        atomic_cap: u32,
+        _end_to_end_to_fmr: [u32; 11],
         max_srq: u32,
         max_srq_wr: u32,
         _srq_sge_to_ack_delay: [u8; 7],
         phys_port_cnt: u8,
+    }
+
+    struct ibv_device_attr_ex {
+        orig_attr: ibv_device_attr,
+        comp_mask: u32,
+        odp_general_caps as "odp_caps.general_caps": u64,
+        rc_odp_caps as "odp_caps.per_transport_caps.rc_odp_caps": u32,
+        _other_odp_caps: [u32; 3],
+        _clock_to_rss: [u64; 8],
+        _work_queues_to_raw_packets: [u32; 5],
+        max_rndv_hdr_size as "tm_caps.max_rndv_hdr_size": u32,
+        max_num_tags as "tm_caps.max_num_tags": u32,
+        tm_flags as "tm_caps.flags": u32,
+        _list_limits: [u32; 2],
+        ..more
     }
 
     struct ibv_port_attr {
@@ -126,6 +168,20 @@ c_structs! {
         _padding: u32,
     }
 
+    struct ibv_srq_init_attr_ex {
+        srq_context: *mut c_void,
+        max_wr as "attr.max_wr": u32,
+        max_sge as "attr.max_sge": u32,
+        srq_limit as "attr.srq_limit": u32,
+        comp_mask: u32,
+        srq_type: u32,
+        pd: *mut ibv_pd,
+        xrcd: *mut c_void,
+        cq: *mut ibv_cq,
+        max_num_tags as "tm_cap.max_num_tags": u32,
+        max_ops as "tm_cap.max_ops": u32,
+    }
+
     struct ibv_qp_cap {
         max_send_wr: u32,
         max_recv_wr: u32,
@@ -180,6 +236,7 @@ c_structs! {
         lkey: u32,
     }
 
+    /// An atomic's `compare_add` lies where `rkey_or_remote_qpn` and `remote_qkey` do.
     struct ibv_send_wr {
         wr_id: u64,
         next: *mut ibv_send_wr,
@@ -191,7 +248,9 @@ c_structs! {
         remote_addr_or_ah as "wr.rdma.remote_addr": u64,
         rkey_or_remote_qpn as "wr.ud.remote_qpn": u32,
         remote_qkey as "wr.ud.remote_qkey": u32,
-        _other_operations: [u64; 9],
+        swap as "wr.atomic.swap": u64,
+        atomic_rkey as "wr.atomic.rkey": u32,
+        _other_operations: [u32; 15],
     }
 
     struct ibv_recv_wr {
@@ -229,8 +288,26 @@ c_constants! {
         IBV_EVENT_SRQ_ERR = 14,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
         IBV_ACCESS_LOCAL_WRITE = 1,
+        IBV_ACCESS_REMOTE_WRITE = 2,
         IBV_ACCESS_REMOTE_READ = 4,
+        IBV_ACCESS_REMOTE_ATOMIC = 8,
+        IBV_ACCESS_ON_DEMAND = 64,
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_ATOMIC_NONE = 0,
+        IBV_ATOMIC_GLOB = 2,
+        IBV_ODP_SUPPORT = 1,
+        IBV_ODP_SUPPORT_WRITE = 4,
+        IBV_ODP_SUPPORT_READ = 8,
+        IBV_ODP_SUPPORT_ATOMIC = 16,
+        IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1,
+        IBV_TM_CAP_RC = 1,
+        IBV_SRQT_TM = 2,
+        IBV_SRQ_INIT_ATTR_TYPE = 1,
+        IBV_SRQ_INIT_ATTR_PD = 2,
+        IBV_SRQ_INIT_ATTR_CQ = 8,
+        IBV_SRQ_INIT_ATTR_TM = 16,
         IBV_QPT_RC = 2,
         IBV_QPT_UD = 4,
         IBV_QPT_DRIVER = 0xff,
@@ -256,8 +333,12 @@ c_constants! {
         IBV_QP_SQ_PSN = 1 << 16,
         IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
         IBV_QP_DEST_QPN = 1 << 20,
+        IBV_WR_RDMA_WRITE = 0,
         IBV_WR_SEND = 2,
         IBV_WR_RDMA_READ = 4,
+        IBV_WR_ATOMIC_CMP_AND_SWP = 5,
+        IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+        IBV_SEND_FENCE = 1,
         IBV_SEND_SIGNALED = 2,
         IBV_SEND_INLINE = 8,
         IBV_WC_SUCCESS = 0,

@@ -1,5 +1,6 @@
 //! Writes WQEs into a QP's ring of 64-byte WQEBBs.
 
+use super::atomic::AtomicSegment;
 use super::barrier;
 use super::doorbell::Doorbell;
 use crate::driver::Fault;
@@ -12,8 +13,38 @@ use std::sync::Arc;
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 /// A WQE's length is counted in these.
 const UNIT: usize = 16;
+const INLINE_HEADER: usize = size_of::<mlx5_wqe_inl_data_seg>();
 /// WQEBBs between CQEs that nobody asked for: one in 64 short sends on a connection, and one in 32 with an AV.
 const SIGNAL_GAP: WqeIndex = 64;
+
+/// A short send takes two WQEBBs with either form of AV, so only the others use the compact one.
+#[derive(Clone, Copy, Default)]
+pub struct Mlx5Av {
+    pub full: mlx5_wqe_av,
+    pub compact: bool,
+}
+
+/// The start of an `mlx5_wqe_av`, which is all of a compact one.
+#[repr(C)]
+struct CompactAv {
+    key: u64,
+    dqp_dct: u32,
+    stat_rate_sl: u8,
+    fl_mlid: u8,
+    rlid: u16,
+}
+
+/// What a WQE does: its opcode, with the modifier and the fence that few have.
+#[derive(Clone, Copy)]
+struct Command {
+    opcode: u8,
+    modifier: u8,
+    fenced: bool,
+}
+
+const fn plain(opcode: u8) -> Command {
+    Command { opcode, modifier: 0, fenced: false }
+}
 
 /// A send queue whose WQEs we write in place: a control segment, an AV unless on RC, and then the data or its address.
 pub struct Mlx5Sq {
@@ -47,17 +78,45 @@ impl Mlx5Sq {
         self.ring.wrapping_add((position * BLOCK) & self.mask)
     }
 
-    fn write<T>(&mut self, offset: usize, segment: T) {
+    fn put<T>(&mut self, offset: usize, segment: T) {
         // SAFETY: segments are aligned and end within their WQEBB, and `has_room` shows that the card has left it.
         unsafe { self.next_wqebbs()[offset / BLOCK].add(offset % BLOCK).cast::<T>().write(segment) }
     }
 
     /// Starts a WQE, and returns the offset of the segment after its AV.
-    fn write_av(&mut self, to: Option<&mlx5_wqe_av>) -> usize {
+    fn write_av(&mut self, to: Option<&Mlx5Av>) -> usize {
         assert!(self.has_room());
         let Some(av) = to else { return UNIT };
-        self.write(UNIT, *av);
-        UNIT + size_of::<mlx5_wqe_av>()
+        if av.compact {
+            let mlx5_wqe_av { key, dqp_dct, stat_rate_sl, fl_mlid, rlid, .. } = av.full;
+            self.put(
+                UNIT,
+                CompactAv { key, dqp_dct: dqp_dct & !MLX5_EXTENDED_UD_AV.to_be(), stat_rate_sl, fl_mlid, rlid },
+            );
+        } else {
+            self.put(UNIT, av.full);
+        }
+        UNIT + av_len(to)
+    }
+
+    /// Starts a WQE that names a peer's memory, and returns the offset of the segment after that.
+    fn write_remote(&mut self, to: Option<&Mlx5Av>, remote: Sge) -> usize {
+        let offset = self.write_av(to);
+        self.put(offset, mlx5_wqe_raddr_seg { raddr: remote.address.to_be(), rkey: remote.key.to_be(), reserved: 0 });
+        offset + UNIT
+    }
+
+    /// Puts bytes at any offset of the next WQE, and returns where they end.
+    fn put_bytes(&mut self, offset: usize, bytes: &[u8]) -> usize {
+        assert!(offset + bytes.len() <= usize::from(MOST_WQEBBS_PER_WQE) * BLOCK);
+        let start = (usize::from(self.cursors.head) * BLOCK + offset) & self.mask;
+        let (before, after) = bytes.split_at(bytes.len().min(self.mask + 1 - start));
+        // SAFETY: the two parts are the end and the start of the ring, which `has_room` shows to be free.
+        unsafe {
+            self.ring.add(start).copy_from_nonoverlapping(before.as_ptr(), before.len());
+            self.ring.copy_from_nonoverlapping(after.as_ptr(), after.len());
+        }
+        offset + bytes.len()
     }
 
     /// Its QP has been through the reset state.
@@ -65,23 +124,31 @@ impl Mlx5Sq {
         self.cursors = Cursors::new(self.cursors.limit);
     }
 
-    fn post(&mut self, opcode: u8, len: usize, signal: Signal) {
+    fn post(&mut self, command: Command, len: usize, signal: Signal) {
         let wqebbs = &self.next_wqebbs()[..len.div_ceil(BLOCK)];
-        self.announce(self.cursors.head, wqebbs, opcode, len, signal, Some(SIGNAL_GAP));
+        self.announce(self.cursors.head, wqebbs, command, len, signal, Some(SIGNAL_GAP));
     }
 
     /// Adds the control segment to the WQE of `len` bytes at `position`, and gives it to the card.
     #[inline(always)]
     #[expect(clippy::manual_div_ceil, reason = "`div_ceil` guards against overflow, at twice the instructions")]
-    fn announce(&mut self, position: WqeIndex, wqebbs: &[*mut u8], opcode: u8, len: usize, signal: Signal, gap: Gap) {
+    fn announce(
+        &mut self,
+        position: WqeIndex,
+        wqebbs: &[*mut u8],
+        command: Command,
+        len: usize,
+        signal: Signal,
+        gap: Gap,
+    ) {
+        let Command { opcode, modifier, fenced } = command;
         let head = position.wrapping_add(wqebbs.len() as WqeIndex);
         let signalled = self.cursors.advance_to(head, signal, gap);
         let control = mlx5_wqe_ctrl_seg {
-            opmod_idx_opcode: (u32::from(position) << 8 | u32::from(opcode)).to_be(),
+            opmod_idx_opcode: (u32::from(modifier) << 24 | u32::from(position) << 8 | u32::from(opcode)).to_be(),
             qpn_ds: self.qpn | u32::from(((len + UNIT - 1) / UNIT) as u8).to_be(),
-            // A no-op needs no peer, so only its fence makes it wait for the reads before it.
             fm_ce_se: if signalled { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 }
-                | if opcode == MLX5_OPCODE_NOP { MLX5_WQE_CTRL_FENCE } else { 0 },
+                | if fenced { MLX5_WQE_CTRL_FENCE } else { 0 },
             ..Default::default()
         };
         // SAFETY: the segment has no padding, and as two words takes fewer stores. The ring, the record
@@ -99,22 +166,26 @@ impl Mlx5Sq {
     #[inline(always)]
     fn post_inline<const SHORT: bool>(
         &mut self,
-        to: Option<&mlx5_wqe_av>,
+        to: Option<&Mlx5Av>,
         max_len: usize,
         signal: Signal,
         fill: impl Fill,
     ) -> WqeIndex {
-        let limit = if to.is_some() { INLINE_ADDRESSED } else { INLINE_CONNECTED };
-        assert!(if SHORT { self.takes_short(to, max_len) } else { self.has_room() && max_len <= limit });
-        let (position, wqebbs, offset) = (self.cursors.head, self.next_wqebbs(), inline_offset(to));
+        assert!(if SHORT {
+            self.takes_short(to, max_len)
+        } else {
+            self.has_room() && max_len <= self.inline_limit(to)
+        });
+        let offset = if SHORT { short_offset(to) } else { self.write_av(to) + INLINE_HEADER };
+        let (position, wqebbs) = (self.cursors.head, self.next_wqebbs());
         let bytes = wqebbs[offset / BLOCK].wrapping_add(offset % BLOCK);
         let start = bytes.addr() - self.ring.addr();
         let fits = SHORT || start + max_len - 1 <= self.mask;
-        // SAFETY: the card has left these WQEBBs. The AV ends the first, the header shares one with the first of the
+        // SAFETY: the card has left these WQEBBs. The AV is in the first, the header shares one with the first of the
         // bytes, and either place for those holds `max_len` initialised ones.
         let len = unsafe {
-            if let Some(av) = to {
-                wqebbs[0].add(UNIT).cast::<mlx5_wqe_av>().write(*av);
+            if let Some(av) = to.filter(|_| SHORT) {
+                wqebbs[0].add(UNIT).cast::<mlx5_wqe_av>().write(av.full);
             }
             let len = fill(std::slice::from_raw_parts_mut(if fits { bytes } else { self.spill.as_mut_ptr() }, max_len));
             assert!(len <= max_len);
@@ -123,13 +194,13 @@ impl Mlx5Sq {
             len
         };
         if !fits {
-            self.unspill(start, len);
+            self.unspill(offset, len);
         }
         let blocks = if SHORT { short_blocks(to) } else { (offset + len).div_ceil(BLOCK) };
         self.announce(
             position,
             &wqebbs[..blocks],
-            MLX5_OPCODE_SEND,
+            plain(MLX5_OPCODE_SEND),
             offset + len,
             signal,
             (!SHORT).then_some(SIGNAL_GAP),
@@ -138,24 +209,24 @@ impl Mlx5Sq {
     }
 
     #[cold]
-    fn unspill(&mut self, start: usize, len: usize) {
-        let (before, after) = self.spill[..len].split_at(len.min(self.mask + 1 - start));
-        // SAFETY: the two parts are the end and the start of the ring, which `has_room` shows to be free.
-        unsafe {
-            self.ring.add(start).copy_from_nonoverlapping(before.as_ptr(), before.len());
-            self.ring.copy_from_nonoverlapping(after.as_ptr(), after.len());
-        }
+    fn unspill(&mut self, offset: usize, len: usize) {
+        let spill = *self.spill;
+        self.put_bytes(offset, &spill[..len]);
     }
 }
 
+fn av_len(to: Option<&Mlx5Av>) -> usize {
+    to.map_or(0, |av| if av.compact { size_of::<CompactAv>() } else { size_of::<mlx5_wqe_av>() })
+}
+
 /// A short send has its bytes in one WQEBB, which is the first unless an AV fills that.
-fn short_blocks(to: Option<&mlx5_wqe_av>) -> usize {
+fn short_blocks(to: Option<&Mlx5Av>) -> usize {
     1 + usize::from(to.is_some())
 }
 
-/// Where a WQE's inline bytes start.
-fn inline_offset(to: Option<&mlx5_wqe_av>) -> usize {
-    UNIT + to.map_or(0, size_of_val) + size_of::<mlx5_wqe_inl_data_seg>()
+/// Where a short send's bytes start.
+fn short_offset(to: Option<&Mlx5Av>) -> usize {
+    UNIT + to.map_or(0, |av| size_of_val(&av.full)) + INLINE_HEADER
 }
 
 pub fn pointer_to(sge: Sge) -> mlx5_wqe_data_seg {
@@ -164,7 +235,7 @@ pub fn pointer_to(sge: Sge) -> mlx5_wqe_data_seg {
 }
 
 impl SendQueue for Mlx5Sq {
-    type Av = mlx5_wqe_av;
+    type Av = Mlx5Av;
 
     fn new(qp: Arc<QueuePair>, user: DoorbellUser) -> Result<Self, Error> {
         let view = qp.mlx5_view().during("map a send queue")?;
@@ -193,10 +264,14 @@ impl SendQueue for Mlx5Sq {
         &self.cursors
     }
 
+    fn inline_limit(&self, to: Option<&Mlx5Av>) -> usize {
+        INLINE_CONNECTED - av_len(to)
+    }
+
     #[inline]
     fn send_inline(
         &mut self,
-        to: Option<&mlx5_wqe_av>,
+        to: Option<&Mlx5Av>,
         max_len: usize,
         signal: Signal,
         fill: impl Fill,
@@ -206,14 +281,14 @@ impl SendQueue for Mlx5Sq {
     }
 
     #[inline]
-    fn takes_short(&self, to: Option<&mlx5_wqe_av>, max_len: usize) -> bool {
+    fn takes_short(&self, to: Option<&Mlx5Av>, max_len: usize) -> bool {
         let blocks = short_blocks(to);
-        max_len <= blocks * BLOCK - inline_offset(to)
+        max_len <= blocks * BLOCK - short_offset(to)
             && usize::from(self.cursors.booked.wrapping_sub(self.cursors.head)) >= blocks
     }
 
     #[inline(always)]
-    fn send_short(&mut self, to: Option<&mlx5_wqe_av>, max_len: usize, signal: Signal, fill: impl Fill) -> WqeIndex {
+    fn send_short(&mut self, to: Option<&Mlx5Av>, max_len: usize, signal: Signal, fill: impl Fill) -> WqeIndex {
         self.post_inline::<true>(to, max_len, signal, fill)
     }
 
@@ -228,27 +303,55 @@ impl SendQueue for Mlx5Sq {
         std::mem::replace(&mut self.cursors.booked, self.cursors.head).wrapping_sub(self.cursors.head)
     }
 
-    fn send(&mut self, to: Option<&mlx5_wqe_av>, from: Sge, signal: Signal) -> Result<(), Fault> {
+    fn send(&mut self, to: Option<&Mlx5Av>, from: Sge, signal: Signal) -> Result<(), Fault> {
         let offset = self.write_av(to);
-        self.write(offset, pointer_to(from));
-        self.post(MLX5_OPCODE_SEND, offset + UNIT, signal);
+        self.put(offset, pointer_to(from));
+        self.post(plain(MLX5_OPCODE_SEND), offset + UNIT, signal);
         Ok(())
     }
 
-    unsafe fn read(&mut self, to: Option<&mlx5_wqe_av>, from: Sge, into: Sge) -> Result<(), Fault> {
-        let offset = self.write_av(to);
-        self.write(offset, mlx5_wqe_raddr_seg { raddr: from.address.to_be(), rkey: from.key.to_be(), reserved: 0 });
+    unsafe fn read(&mut self, to: Option<&Mlx5Av>, from: Sge, into: Sge) -> Result<(), Fault> {
+        let offset = self.write_remote(to, from);
         if into.len > 0 {
-            self.write(offset + UNIT, pointer_to(into));
+            self.put(offset, pointer_to(into));
         }
-        self.post(MLX5_OPCODE_RDMA_READ, offset + UNIT + usize::from(into.len > 0) * UNIT, Signal::Always);
+        self.post(plain(MLX5_OPCODE_RDMA_READ), offset + usize::from(into.len > 0) * UNIT, Signal::Always);
         Ok(())
     }
 
-    fn request_cqe(&mut self, to: Option<&mlx5_wqe_av>) {
+    fn inline_write_limit(&self, to: Option<&Mlx5Av>) -> usize {
+        self.inline_limit(to) - size_of::<mlx5_wqe_raddr_seg>()
+    }
+
+    fn write_inline(&mut self, to: Option<&Mlx5Av>, bytes: &[u8], into: Sge, signal: Signal) -> Result<(), Fault> {
+        let offset = self.write_remote(to, into);
+        self.put(offset, mlx5_wqe_inl_data_seg { byte_count: (bytes.len() as u32 | MLX5_INLINE_SEG).to_be() });
+        let len = self.put_bytes(offset + INLINE_HEADER, bytes);
+        self.post(plain(MLX5_OPCODE_RDMA_WRITE), len, signal);
+        Ok(())
+    }
+
+    fn write(&mut self, to: Option<&Mlx5Av>, from: Sge, into: Sge, signal: Signal) -> Result<(), Fault> {
+        let offset = self.write_remote(to, into);
+        self.put(offset, pointer_to(from));
+        self.post(plain(MLX5_OPCODE_RDMA_WRITE), offset + UNIT, signal);
+        Ok(())
+    }
+
+    unsafe fn atomic(&mut self, to: Option<&Mlx5Av>, atomic: AtomicWork, at: Sge, reply: Sge) -> Result<(), Fault> {
+        let segment @ AtomicSegment { opcode, modifier, .. } = AtomicSegment::new(atomic, reply.len as usize);
+        let offset = self.write_remote(to, at);
+        let offset = self.put_bytes(offset, segment.bytes());
+        self.put(offset, pointer_to(reply));
+        self.post(Command { opcode, modifier, fenced: atomic.fenced }, offset + UNIT, Signal::Always);
+        Ok(())
+    }
+
+    fn request_cqe(&mut self, to: Option<&Mlx5Av>) {
         if self.cursors.signalled != self.cursors.head && self.has_room() {
             let len = self.write_av(to);
-            self.post(MLX5_OPCODE_NOP, len, Signal::Always);
+            // A no-op needs no peer, so only its fence makes it wait for the reads before it.
+            self.post(Command { fenced: true, ..plain(MLX5_OPCODE_NOP) }, len, Signal::Always);
         }
     }
 

@@ -2,7 +2,10 @@
 
 use crate::Error;
 use crate::buffers::Buffers;
-use crate::driver::{Cursors, DoorbellUser, Fault, Fill, INLINE_CONNECTED, SendQueue, Sge, Signal, WqeIndex};
+use crate::driver::{
+    AtomicWork, Cursors, DoorbellUser, Fault, Fill, INLINE_CONNECTED, SendQueue, Sge, Signal, WqeIndex,
+};
+use rustmx_transport::AtomicOperation;
 use rustmx_verbs_sys::abi::*;
 use rustmx_verbs_sys::{AddressHandle, QueuePair};
 use std::sync::Arc;
@@ -54,6 +57,15 @@ impl VerbsSq {
     }
 }
 
+fn aimed(opcode: u32, remote: Sge) -> ibv_send_wr {
+    ibv_send_wr { opcode, remote_addr_or_ah: remote.address, rkey_or_remote_qpn: remote.key, ..Default::default() }
+}
+
+/// For bytes that go inline.
+fn unregistered(bytes: &[u8]) -> Sge {
+    Sge { address: bytes.as_ptr().expose_provenance() as u64, len: bytes.len() as u32, key: 0 }
+}
+
 impl SendQueue for VerbsSq {
     type Av = VerbsAv;
 
@@ -88,7 +100,7 @@ impl SendQueue for VerbsSq {
             let from = staging.sge(slot, len);
             return self.send(to, from, signal);
         }
-        let from = Sge { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
+        let from = unregistered(bytes);
         let wr = ibv_send_wr { opcode: IBV_WR_SEND, send_flags: IBV_SEND_INLINE, ..Default::default() };
         // SAFETY: the provider copies inline bytes before it returns.
         unsafe { self.post(wr, to, from, signal) }
@@ -100,10 +112,37 @@ impl SendQueue for VerbsSq {
     }
 
     unsafe fn read(&mut self, to: Option<&VerbsAv>, from: Sge, into: Sge) -> Result<(), Fault> {
-        let (remote_addr_or_ah, rkey_or_remote_qpn) = (from.address, from.key);
-        let wr = ibv_send_wr { opcode: IBV_WR_RDMA_READ, remote_addr_or_ah, rkey_or_remote_qpn, ..Default::default() };
         // SAFETY: the caller's promise.
-        unsafe { self.post(wr, to, into, Signal::Always) }
+        unsafe { self.post(aimed(IBV_WR_RDMA_READ, from), to, into, Signal::Always) }
+    }
+
+    fn inline_write_limit(&self, _: Option<&VerbsAv>) -> usize {
+        self.qp.capacity.max_inline_data as usize
+    }
+
+    fn write_inline(&mut self, to: Option<&VerbsAv>, bytes: &[u8], into: Sge, signal: Signal) -> Result<(), Fault> {
+        let wr = ibv_send_wr { send_flags: IBV_SEND_INLINE, ..aimed(IBV_WR_RDMA_WRITE, into) };
+        // SAFETY: the provider copies inline bytes before it returns.
+        unsafe { self.post(wr, to, unregistered(bytes), signal) }
+    }
+
+    fn write(&mut self, to: Option<&VerbsAv>, from: Sge, into: Sge, signal: Signal) -> Result<(), Fault> {
+        // SAFETY: here the card only reads, and only what the key lets it.
+        unsafe { self.post(aimed(IBV_WR_RDMA_WRITE, into), to, from, signal) }
+    }
+
+    unsafe fn atomic(&mut self, to: Option<&VerbsAv>, atomic: AtomicWork, at: Sge, reply: Sge) -> Result<(), Fault> {
+        let (opcode, compare_add) = match atomic.operation {
+            AtomicOperation::Add => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic.operand),
+            AtomicOperation::CompareSwap(expected) => (IBV_WR_ATOMIC_CMP_AND_SWP, expected),
+            _ => return Err(Fault::Refused(libc::EOPNOTSUPP)),
+        };
+        let [rkey_or_remote_qpn, remote_qkey] = zerocopy::transmute!(compare_add);
+        let (send_flags, swap) = (if atomic.fenced { IBV_SEND_FENCE } else { 0 }, atomic.operand);
+        let wr =
+            ibv_send_wr { send_flags, rkey_or_remote_qpn, remote_qkey, swap, atomic_rkey: at.key, ..aimed(opcode, at) };
+        // SAFETY: the caller's promise.
+        unsafe { self.post(wr, to, reply, Signal::Always) }
     }
 
     fn book(&mut self, _run: bool) -> WqeIndex {
