@@ -58,6 +58,28 @@ any_card_staged() {
     quietly on self,ud_mlx5 "${direct[@]}" -- --path=staged --by=ud_mlx5_pipelined_bytes paths mpi_{modes,truncation}
 }
 
+# The software card takes only the stand-in's dmabufs.
+stand_in_card_direct_by_dmabuf() {
+    use_card
+    quietly on rc_mlx5 "${direct[@]}" -- --path=direct --by=rc_mlx5_direct_bytes paths registrations mpi own pooled longest resets
+    for transport in dc_mlx5 rc_verbs; do
+        quietly on "self,$transport" "${direct[@]}" -- --path=direct "--by=${transport}_direct_bytes" paths mpi_{truncation,reused}
+    done
+    # It has no memory hooks, so the host's buffers would be paged on demand.
+    says 0 'gpu_direct_bytes' rustmx check --gpu --max-size 2m --set gpu_direct=yes --set transports=dc_mlx5 --set stats=yes
+}
+
+stand_in_card_direct_by_peermem() {
+    use_card ib,no-dmabuf
+    CUDA_STAND_IN=peermem quietly on self,rc_mlx5 "${direct[@]}" -- --path=direct --by=rc_mlx5_direct_bytes paths mpi_reused
+}
+
+stand_in_card_that_cannot_reach_the_gpu_stages_and_says_why() {
+    use_card
+    CUDA_STAND_IN=no-dmabuf says 0 'GPU memory, which needs .* dmabuf .* nvidia_peermem' on self,rc_mlx5 "${direct[@]}" -- \
+        --path=staged --by=rc_mlx5_pipelined_bytes paths mpi_truncation
+}
+
 stand_in_host_buffers_are_classified_once() {
     for ompi in ompi5 ompi4; do on self,shm -- classified_once; done
 }

@@ -6,12 +6,13 @@ use crate::offloads::pages_on_demand;
 use crate::paged::PagedRegions;
 use crate::{Error, Registration as Policy, Service};
 use rustmx_memory::{Cache, Device, Keys, Lease, Purpose, Registration};
-use rustmx_memory::{hooks_are_trusted, page_size, transfers_hold_memory, with_room};
+use rustmx_memory::{gpu, hooks_are_trusted, page_size, transfers_hold_memory, with_room};
 use rustmx_transport::Region;
 use rustmx_verbs_sys::abi::*;
 use rustmx_verbs_sys::{Context, MemoryRegion};
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
@@ -47,6 +48,11 @@ impl Device for Domain {
         let mut region = MemoryRegion::register(&self.context, pages.start, pages.len(), access)?;
         region.show_to_children();
         Ok(Box::new(Pinned(region)))
+    }
+
+    fn register_dmabuf(&self, file: BorrowedFd, pages: Range<usize>) -> io::Result<Box<dyn Registration>> {
+        let access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_LOCAL_WRITE;
+        Ok(Box::new(Pinned(MemoryRegion::register_dmabuf(&self.context, file, 0, pages, access)?)))
     }
 
     fn copies_on_fork(&self) -> bool {
@@ -96,6 +102,8 @@ impl Registrations {
     pub fn lease(&mut self, adapter: &Adapter, connections: usize, region: Region, purpose: Purpose) -> Option<Lease> {
         let pins = match self.policy {
             Policy::Pinned => true,
+            // The kernel cannot page it.
+            _ if gpu::is_lent(region.address) => true,
             Policy::Auto => hooks_are_trusted() && self.paged.find(region, purpose).is_none(),
             Policy::OnDemand => false,
         };

@@ -73,6 +73,11 @@ pub fn lent(address: usize) -> Option<Lent> {
     all.range(..=address).next_back().map(|(_, lent)| lent).filter(|lent| address < lent.allocation.range.end).cloned()
 }
 
+/// Whether it is GPU memory that a buffer has lent to cards.
+pub fn is_lent(address: usize) -> bool {
+    lent(address).is_some()
+}
+
 /// Also says whether it was already there.
 pub fn register(device: &dyn Device, lent: &Lent) -> (Registered, bool) {
     let mut hit = true;

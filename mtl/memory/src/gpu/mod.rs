@@ -24,7 +24,7 @@ mod tile;
 
 pub use buffer::Buffer;
 pub use cuda::{Cuda, DeviceInfo, Owned};
-pub use direct::has_peermem;
+pub use direct::{has_peermem, is_lent};
 pub use driver::{Direction, Driver, Error, Event, Place, Stream};
 pub use ipc::IPC_KEY;
 pub use process::{Backend, COUNTERS, Choice, Options, counters, cuda, locate, start};
