@@ -3,6 +3,8 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 RUSTMX_COMPONENT_DIR := $(TARGET)/component
 COMPONENT := mca_mtl_rustmx.so
+# Endpoints listen on every interface, so the tests get a network of their own, with only loopback.
+ISOLATED := scripts/isolated --limit=2h
 export MPICC CARGO RUSTMX_COMPONENT_DIR
 
 .PHONY: component demo test lint
@@ -21,8 +23,9 @@ demo: setup-demo component
 	@benches/mpi/demo
 
 test: setup-tests component
-	$(CARGO) test --workspace --quiet
-	$(CARGO) test --workspace --quiet --test endpoint_on_card
+	$(CARGO) test --workspace --quiet --no-run
+	$(ISOLATED) $(CARGO) test --workspace --quiet
+	$(ISOLATED) $(CARGO) test --workspace --quiet --test endpoint_on_card
 
 lint: setup-lint
 	scripts/lint

@@ -7,7 +7,8 @@ LONG := $(CARGO) test --quiet --workspace --test long -- --exact
 test: test-cluster
 
 test-cluster: setup-tests
-	$(CARGO) test --quiet --workspace --test cluster
+	$(CARGO) test --quiet --workspace --test cluster --no-run
+	$(ISOLATED) $(CARGO) test --quiet --workspace --test cluster
 
 test-faults test-memcheck test-valgrind: test-%: setup-tests component
 	$(LONG) $*

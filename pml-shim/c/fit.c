@@ -5,6 +5,7 @@
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/pml/base/pml_base_request.h"
 #include "ompi/message/message.h"
+#include "ompi/win/win.h"
 
 #define TEXT(value) #value
 #define RELEASE_TEXT(major, minor, release) TEXT(major) "." TEXT(minor) "." TEXT(release)
@@ -21,6 +22,7 @@ static const char *misfit_structure(void)
     CHECK(ompi_message_t);
     CHECK(opal_proc_t);
     CHECK(ompi_request_t);
+    CHECK(ompi_win_t);
     CHECK(mca_pml_base_request_t);
     return NULL;
 }

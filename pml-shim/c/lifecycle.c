@@ -160,8 +160,9 @@ void shim_start(bool threads)
     shim_start_gpus();
     shim_publish_warnings();
 #if OMPI_AT_LEAST(5, 0, 0)
-    /* Open MPI's own windows need the BTLs, which from 5.0 only ob1 starts. They publish addresses, so it must be now. */
-    mca_bml_base_init(false, shim_threaded);
+    /* The job has left out our windows. Open MPI's own need the BTLs, which from 5.0 only ob1 starts. They publish
+     * addresses, so it must be now. */
+    if (!shim_has_osc) mca_bml_base_init(false, shim_threaded);
 #endif
 }
 
@@ -192,6 +193,7 @@ static bool outlives_us(uint64_t name)
 void shim_stop(void)
 {
     if (shim_in_use) opal_progress_unregister(rustmx_progress);
+    osc_stop();
     shim_started = shim_in_use = false;
     rustmx_stop(outlives_us);
     /* Only now, since a last frame may still end one of its receives. */

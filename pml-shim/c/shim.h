@@ -114,6 +114,11 @@ bool shim_watch_memory(void);
 /* ptracer.c */
 bool shim_readers_admitted(void);
 
+/* osc/ */
+/* Open MPI has opened our one-sided component. */
+extern bool shim_has_osc;
+void osc_stop(void);
+
 /* pml/ */
 int pml_open(void);
 void pml_close(void);

@@ -9,7 +9,11 @@ use crate::state::{self, Shim};
 /// In the order of `NAMES`: what the engines of ended sessions counted, so that no value ever falls.
 static PAST: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 static NAMES: LazyLock<Vec<CString>> = LazyLock::new(|| {
-    rustmx_engine::counter_names().into_iter().map(|name| CString::new(name).expect("no NUL in a name")).collect()
+    rustmx_engine::counter_names()
+        .into_iter()
+        .chain(rustmx_window::COUNTERS.map(String::from))
+        .map(|name| CString::new(name).expect("no NUL in a name"))
+        .collect()
 });
 
 #[repr(C)]

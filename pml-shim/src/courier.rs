@@ -1,4 +1,5 @@
-//! The thread that sends what the engine owes while the program is outside MPI. Most jobs never start it.
+//! The thread that sends what the engine owes while the program is outside MPI, and that serves its windows under
+//! `mtl_rustmx_progress_thread`. Most jobs never start it.
 #![allow(unsafe_code)]
 
 use std::sync::{Mutex, PoisonError};
@@ -13,6 +14,8 @@ use crate::state;
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
 /// A peer that computes for minutes then costs a thousandth of a core.
 const LONGEST_NAP: Duration = Duration::from_millis(16);
+/// For a thread that serves windows: short beside a step of computing, and a few percent of a core.
+const SERVING_NAP: Duration = Duration::from_micros(100);
 /// Turns without news before a nap: time for a running receiver to make room.
 const PATIENCE: u32 = 64;
 
@@ -45,12 +48,13 @@ fn turns() -> impl FnMut() {
             thread::park();
             (nap, turns_left) = (SHORTEST_NAP, 0);
         }
-        Some(1..) => (nap, turns_left) = (SHORTEST_NAP, PATIENCE),
-        Some(0) if turns_left > 0 => {
+        Some((1.., _)) => (nap, turns_left) = (SHORTEST_NAP, PATIENCE),
+        Some(_) if turns_left > 0 => {
             turns_left -= 1;
             thread::yield_now();
         }
-        Some(0) => {
+        Some((_, true)) => thread::sleep(SERVING_NAP),
+        Some(_) => {
             thread::sleep(nap);
             nap = LONGEST_NAP.min(2 * nap);
         }

@@ -14,3 +14,5 @@ mod log;
 mod messages;
 mod plans;
 mod state;
+mod window_operations;
+mod windows;

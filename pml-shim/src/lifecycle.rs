@@ -189,8 +189,14 @@ pub unsafe extern "C" fn rustmx_start(
     }
     HOST.get_or_init(|| host);
     let engine = Engine::new(transports, Box::new(host), settings.engine);
+    let shim = Shim {
+        engine,
+        plans: Plans::default(),
+        deferred: Default::default(),
+        progress_thread: settings.progress_thread,
+    };
     // SAFETY: Open MPI makes no other call while it starts us.
-    unsafe { state::start(Shim { engine, plans: Plans::default(), deferred: Default::default() }, job.threaded) };
+    unsafe { state::start(shim, job.threaded) };
     true
 }
 

@@ -19,6 +19,8 @@ pub struct Shim {
     pub plans: Plans,
     /// Completions that only progress may announce.
     pub deferred: VecDeque<Finished>,
+    /// The setting of that name.
+    pub progress_thread: bool,
 }
 
 /// Who shares the engine with the thread that is calling.
@@ -27,6 +29,8 @@ struct Sharing {
     /// Other threads of the program, under `MPI_THREAD_MULTIPLE`.
     threads: bool,
     courier: bool,
+    /// The courier is the windows' progress thread too, and so stays though nothing is owed.
+    serves_windows: bool,
     /// The program has called since the courier last came.
     called: bool,
 }
@@ -38,7 +42,8 @@ unsafe impl Sync for Global {}
 
 static SHIM: Global = Global(UnsafeCell::new(None));
 /// Unlocks with a plain store. A lock that sleeps needs an atomic swap, which would wait for the frame just written.
-static LOCK: SpinMutex<Sharing, Yield> = SpinMutex::new(Sharing { threads: false, courier: false, called: false });
+static LOCK: SpinMutex<Sharing, Yield> =
+    SpinMutex::new(Sharing { threads: false, courier: false, serves_windows: false, called: false });
 /// Whether calls take `LOCK`. Without threads, only the program's own calls change it.
 static SHARED: AtomicBool = AtomicBool::new(false);
 
@@ -80,6 +85,14 @@ pub unsafe fn share_with_courier() {
     SHARED.store(true, Relaxed);
 }
 
+/// Takes effect once the courier is summoned.
+///
+/// # Safety
+/// This thread has not borrowed the shim.
+pub unsafe fn serve_windows(serves: bool) {
+    LOCK.lock().serves_windows = serves;
+}
+
 /// Lends the shim to `work`.
 ///
 /// # Safety
@@ -113,16 +126,19 @@ fn with_lock<R>(work: impl FnOnce(&mut Shim) -> R) -> R {
 #[cold]
 fn relieve_courier(sharing: &mut Sharing, shim: &mut Shim) {
     shim.engine.catch_up();
-    (sharing.courier, sharing.called) = (shim.engine.owes(), true);
+    (sharing.courier, sharing.called) = (sharing.serves_windows || shim.engine.owes(), true);
     SHARED.store(sharing.threads || sharing.courier, Relaxed);
 }
 
-/// The courier's turn: `None` if it is not wanted, and otherwise how much it did. It leaves a busy program alone.
-pub fn deliver() -> Option<usize> {
+/// The courier's turn: `None` if it is not wanted, and otherwise how much it did and whether it serves windows. It leaves
+/// a busy program alone.
+pub fn deliver() -> Option<(usize, bool)> {
     let mut sharing = LOCK.lock();
     // SAFETY: while the courier is let in, every call takes the lock that we hold.
     let engine = &mut sharing.courier.then(|| unsafe { borrow() })?.engine;
-    engine.owes().then(|| if std::mem::take(&mut sharing.called) { 0 } else { engine.progress_unattended() })
+    let is_wanted = sharing.serves_windows || engine.owes();
+    let events = is_wanted.then(|| if std::mem::take(&mut sharing.called) { 0 } else { engine.progress_unattended() });
+    events.map(|events| (events, sharing.serves_windows))
 }
 
 /// # Safety

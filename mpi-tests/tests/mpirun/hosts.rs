@@ -8,7 +8,10 @@ pub const TESTS: &[JobTest] = &[
     job_test!(shm_serves_a_host_and_rc_the_rest, own_fabric),
     job_test!(every_service_mixes_in_one_job, own_fabric),
     job_test!(unlike_cards_find_what_they_share, own_fabric),
-    job_test!(by_priority_rustmx_needs_a_port_to_span_hosts, own_fabric),
+    job_test!(by_priority_rustmx_needs_a_network_to_span_hosts, own_fabric),
+    job_test!(shm_rdma_and_tcp_mix_with_one_warning, own_fabric),
+    job_test!(cards_that_cannot_serve_give_way_to_tcp_with_a_warning, own_fabric),
+    job_test!(a_dead_peer_on_tcp, own_fabric),
     job_test!(an_unreachable_peer_is_explained, own_fabric),
     job_test!(windows_work_on_one_host_and_two, own_fabric),
     job_test!(wrong_network_settings_list_the_choices, own_fabric),
@@ -23,6 +26,8 @@ pub const TESTS: &[JobTest] = &[
 
 const PAIRS: &[&str] = &["cluster::strangers_are_received_by_wildcard", "cluster::every_pair_talks"];
 const TWO_CARDS: &str = "--device ib --device ib";
+const CARDS_DOWN: &str = "--device ib,down --device ib,down";
+const NO_TCP: &str = "self,shm,rc_mlx5,ud_mlx5";
 const ONE_EACH: [&str; 2] = ["mlx5_0", "mlx5_1"];
 
 fn two_hosts(model: &str, each: usize) -> Launcher {
@@ -69,26 +74,60 @@ fn unlike_cards_find_what_they_share() -> Verdict {
     takes_paths(job.mca("mtl_rustmx_transports", "shm,dc_mlx5,ud_mlx5"), &[(0, 2, "ud_mlx5 on mlx5_1:1:")]).map(drop)
 }
 
-fn by_priority_rustmx_needs_a_port_to_span_hosts() -> Verdict {
+fn by_priority_rustmx_needs_a_network_to_span_hosts() -> Verdict {
     let by_priority = |model| {
         let job = two_hosts(model, 2).without_mca("mtl").mca("pml", "^ucx").mca("mtl_rustmx_priority", 100);
         job.mca("mtl", "^ofi").mca("btl", "self,vader,tcp")
     };
-    by_priority("--device ib,down --device ib,down").expecting_layer("ob1").pass(PAIRS)?;
+    by_priority(CARDS_DOWN).mca("mtl_rustmx_transports", NO_TCP).expecting_layer("ob1").pass(PAIRS)?;
+    by_priority(CARDS_DOWN).pass(PAIRS)?;
     by_priority(TWO_CARDS).pass(PAIRS).map(drop)
 }
 
 fn an_unreachable_peer_is_explained() -> Verdict {
+    let job = |model| two_hosts(model, 1).mca("mtl_rustmx_transports", NO_TCP);
     let words = [" is unreachable: ", "it is on another node", "it is on another InfiniBand subnet"];
-    refused(two_hosts("--device ib --device ib,fabric=1", 1), &words)?;
-    refused(two_hosts("--device ib,down --device ib,down", 1), &["the port is down; check its cable"])
+    refused(job("--device ib --device ib,fabric=1"), &words)?;
+    refused(job(CARDS_DOWN), &["the port is down; check its cable"])
+}
+
+const SLOW: &str = "is reached over TCP, which is many times slower than RDMA, because";
+
+/// Rank 3 sees no card.
+fn shm_rdma_and_tcp_mix_with_one_warning() -> Verdict {
+    let blind = ["sh", "-c", r#"[ $OMPI_COMM_WORLD_RANK != 3 ] || export HCA_MODEL_DEVICES=none; exec "$@""#, "sh"];
+    let job = two_hosts(TWO_CARDS, 2).around_ranks(&blind);
+    let outcome = takes_paths(job, &[(0, 1, "shm"), (2, 3, "shm"), (1, 2, "rc_mlx5"), (1, 3, "tcp"), (3, 0, "tcp")])?;
+    outcome.require(outcome.lines_with(&[SLOW]) == 1, "one warning")?;
+    outcome.require_says(&[&format!("rank 3 on west {SLOW} its node has no RDMA card")])?;
+    // Rank 2 reaches every rank of the other host by RDMA.
+    outcome.require(outcome.lines_with(&["rustmx: rank 2 on west: listening on"]) == 0, "no port on rank 2")
+}
+
+fn cards_that_cannot_serve_give_way_to_tcp_with_a_warning() -> Verdict {
+    for (model, cause, warnings) in [
+        (CARDS_DOWN, "the port is down", 1),
+        ("--device ib --device ib,down", "its node cannot use RDMA: mlx5_1:1: the port is down", 1),
+        ("--device ib --device ib --memlock 64k", "`ulimit -l`", 1),
+        ("--device ib --device ib,fabric=1", "another InfiniBand subnet", 2),
+    ] {
+        let outcome = two_hosts(model, 2).pass(PAIRS)?;
+        let said = [outcome.lines_with(&[SLOW, cause]), outcome.lines_with(&["rustmx: "])];
+        outcome.require(said == [warnings; 2], &format!("{warnings} warnings, with {cause:?}"))?;
+    }
+    Ok(())
+}
+
+fn a_dead_peer_on_tcp() -> Verdict {
+    let job = launcher().on_two_hosts(2, ["none"; 2]);
+    job.loses_a_peer("cluster::a_peer_dies", &["rank 2 on west has failed", "tcp to 192.0.2.2:"], 5).map(drop)
 }
 
 fn windows_work_on_one_host_and_two() -> Verdict {
     let case = &["cluster::windows_beside_messages"];
     launcher().ranks(4).pass(case)?;
     launcher().ranks(4).mca("osc", "sm,pt2pt").pass(case)?;
-    two_hosts(TWO_CARDS, 2).mca("osc", "sm,pt2pt").pass(case).map(drop)
+    two_hosts(TWO_CARDS, 2).pass(case).map(drop)
 }
 
 fn wrong_network_settings_list_the_choices() -> Verdict {
@@ -104,7 +143,7 @@ fn wrong_network_settings_list_the_choices() -> Verdict {
 }
 
 fn too_little_locked_memory_is_said_once() -> Verdict {
-    let outcome = two_hosts(&format!("{TWO_CARDS} --memlock 64k"), 2).run(PAIRS);
+    let outcome = two_hosts(&format!("{TWO_CARDS} --memlock 64k"), 2).mca("mtl_rustmx_transports", NO_TCP).run(PAIRS);
     outcome.require(!outcome.status.success(), "the job to fail")?;
     outcome.require(outcome.output.matches("`ulimit -l`").count() == 1, "one mention of `ulimit -l`")
 }

@@ -34,7 +34,10 @@ impl Build {
         let mpirun = Command::new("mpirun").arg("--version").stdin(Stdio::null()).output().ok();
         let banner = mpirun.as_ref().map(|output| String::from_utf8_lossy(&output.stdout));
         // Open MPI looks for a file of each framework's name.
-        let files = self.component.map(Path::new).map(|mtl| [mtl.into(), mtl.with_file_name("mca_pml_rustmx.so")]);
+        let files = self
+            .component
+            .map(Path::new)
+            .map(|mtl| ["mtl", "pml", "osc"].map(|name| mtl.with_file_name(format!("mca_{name}_rustmx.so"))));
         let missing = files.into_iter().flatten().find(|file: &PathBuf| !file.exists());
         let missing = missing.map(|file| format!("{} is missing; run `make install` again", file.display()));
         mismatch(ours, banner.as_deref()).into_iter().chain(missing).collect()

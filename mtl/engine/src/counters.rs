@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rustmx_fabric::{RDMA_COUNTERS, Tcp, transport_names};
+use rustmx_fabric::{Fabric, RDMA_COUNTERS, Tcp, transport_names};
 use rustmx_memory::gpu;
 use rustmx_transport::Transport;
 
@@ -29,13 +29,13 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The engine's own, with `peaks` in the order of `PEAKS`, and then the transport's and the GPUs'.
-    pub fn list(&self, peaks: [usize; PEAKS.len()], transport: &impl Transport) -> Vec<(String, u64)> {
+    /// The engine's own, with `peaks` in the order of `PEAKS`, and then the fabric's and the GPUs'.
+    pub fn list(&self, peaks: [usize; PEAKS.len()], fabric: &Fabric<impl Transport>) -> Vec<(String, u64)> {
         let sent =
             (0..self.transports.len()).flat_map(|row| self.sent.as_flattened().iter().map(move |unit| unit[row]));
         // Several endpoints report under the same names.
         let mut sums = BTreeMap::new();
-        transport.counters(&mut |name, value| *sums.entry(name.to_string()).or_default() += value);
+        fabric.counters(&mut |name, value| *sums.entry(name.to_string()).or_default() += value);
         sums.extend(gpu::counters().filter(|&(_, value)| value > 0).map(|(name, value)| (name.into(), value)));
         own_names(&self.transports).zip(sent.chain(peaks.map(|peak| peak as u64))).chain(sums).collect()
     }

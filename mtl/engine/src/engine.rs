@@ -130,7 +130,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// The engine's counters and the transport's. One that is missing is zero.
     pub fn counters(&self) -> Vec<(String, u64)> {
         let State { receives, sends, messages, budget, counters, .. } = &self.state;
-        counters.list([receives.peak(), sends.peak(), messages.peak(), budget.peak()], &self.fabric.transport)
+        counters.list([receives.peak(), sends.peak(), messages.peak(), budget.peak()], &self.fabric)
     }
 }
 

@@ -3,6 +3,7 @@
 use rustmx_transport::{Lane, PeerId, PeerName, PieceHeader, Polling, Read, ReadFailed, ReadToken, Sink};
 
 use crate::client::{Client, Violation};
+use crate::guest::{FIRST_GUEST_KIND, is_guests};
 use crate::peers::{Health, Peers};
 
 /// The fabric's one frame of its own: the sender is ending cleanly.
@@ -13,14 +14,19 @@ pub struct Arrivals<'a, C> {
     pub client: &'a mut C,
 }
 
-/// A frame that the client has refused. Another client would be offered it here.
-#[cold]
+/// A frame that the client has refused. It may be the guest's, or our own.
+#[inline(never)]
 fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u8], violation: Violation) -> Polling {
+    let verdict = match frame.first() {
+        Some(FIRST_GUEST_KIND..) => peers.tell_guest(|guest, peers| guest.frame(peers, from, frame)),
+        _ => None,
+    };
     if frame == GOODBYE {
         tracing::info!("{} has said goodbye", peers.describe(from));
         peers.left.insert(from);
         client.peer_left(peers, from);
-    } else {
+        peers.tell_guest(|guest, _| guest.peer_gone(from));
+    } else if let Err(violation) = verdict.unwrap_or(Err(violation)) {
         peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
     }
     Polling::Continue
@@ -47,7 +53,11 @@ impl<C: Client> Sink for Arrivals<'_, C> {
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
-        self.client.read_finished(self.peers, token, result);
+        if is_guests(token) {
+            self.peers.tell_guest(|guest, _| guest.access_finished(token, result));
+        } else {
+            self.client.read_finished(self.peers, token, result);
+        }
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {

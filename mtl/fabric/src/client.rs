@@ -11,7 +11,8 @@ use crate::watch::Look;
 /// What a peer sent that no sound peer would, in words that follow "sent".
 pub type Violation = &'static str;
 
-/// A protocol over the fabric. A frame's first byte says whose it is: 0 is the fabric's own, and the engine has 1 to 31.
+/// A protocol over the fabric. A frame's first byte says whose it is: 0 is the fabric's own, the client has 1
+/// to 31, and a [`Guest`](crate::Guest) the rest.
 ///
 /// Methods that get only the peers run while a transport is lending a frame, and so cannot send. They leave that to `work`.
 pub trait Client {

@@ -15,6 +15,8 @@ pub struct Fabric<T> {
     pub(crate) watch: Watch,
     /// A notice found no room at the last attempt.
     pub(crate) notices_wait: bool,
+    /// So did an answer of the guest's.
+    pub(crate) guest_owes: bool,
     /// Present from the first unattended progress until the program's next call.
     pub(crate) set_aside: Option<SetAside>,
     /// The process is ending, so a peer that ends too is no news.
@@ -34,7 +36,7 @@ impl<T: Transport> Fabric<T> {
     /// With `punctual`, idle time is measured closely even where each poll yields a busy core.
     pub fn new(transport: T, directory: Box<dyn Directory>, punctual: bool) -> Self {
         let (peers, watch) = (Peers::new(directory), Watch::new(punctual));
-        Self { transport, peers, watch, notices_wait: false, set_aside: None, parting: false }
+        Self { transport, peers, watch, notices_wait: false, guest_owes: false, set_aside: None, parting: false }
     }
 
     /// The lane to a peer, connected on first use. `None` if the peer has failed, now or before.
@@ -92,9 +94,9 @@ impl<T: Transport> Fabric<T> {
         self.watch.polls()
     }
 
-    /// Whether a notice has found no room, so that a peer may be waiting for it.
+    /// Whether a notice or an answer has found no room, so that a peer may be waiting for it.
     pub fn notices_wait(&self) -> bool {
-        self.notices_wait
+        self.notices_wait | self.guest_owes
     }
 
     /// Whether a thread other than the program's is making progress.

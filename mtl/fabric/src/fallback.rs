@@ -60,9 +60,11 @@ pub fn open_tcp(options: &Options, place: &Place, has_rails: bool) -> Opening<Tc
     }
     // A port of a given range can be held shut only if no earlier job has used it lately.
     let can_wait = has_rails && place.introduces_peers && options.tcp.ports.is_none();
+    // Neighbours may have been given other transports than ours.
+    let is_named = options.transports.is_some() && has_rails;
     let reach = match place.spans_nodes {
         true if !can_wait => Reach::AnyHost,
-        false if !has_rails && !options.allows(Shm::NAME) => Reach::ThisHost,
+        false if is_named || (!has_rails && !options.allows(Shm::NAME)) => Reach::ThisHost,
         _ => Reach::Nobody,
     };
     let is_chosen = options.transports.is_some() || options.tcp.interfaces.is_some() || options.tcp.ports.is_some();

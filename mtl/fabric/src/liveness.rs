@@ -23,7 +23,8 @@ impl<T: Transport> Fabric<T> {
         client.look_around(self, &look);
         if look.starts_round {
             let backlogged: Vec<_> = self.peers.backlogs.iter().map(|&(peer, _)| peer).collect();
-            backlogged.into_iter().for_each(|peer| self.check(peer, &look));
+            let awaited = self.peers.tell_guest(|guest, _| guest.awaited()).unwrap_or_default();
+            backlogged.into_iter().chain(awaited).for_each(|peer| self.check(peer, &look));
             self.settle(client);
         }
     }
@@ -48,6 +49,7 @@ impl<T: Transport> Fabric<T> {
             tracing::info!("{sentence}; no message is lost");
         }
         client.peer_failed(&mut self.peers, peer);
+        self.peers.tell_guest(|guest, _| guest.peer_gone(peer));
     }
 
     /// Starts to take leave of the known peers that `outlives_us` picks. No operation may start afterwards.

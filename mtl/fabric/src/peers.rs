@@ -9,6 +9,7 @@ use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use rustmx_transport::{Lane, PeerId, PeerName, Unreachable};
 
 use crate::backlog::{Backlog, Queue, Ticket};
+use crate::guest::Guest;
 
 /// Finds out about peers on first use, so that start-up does nothing for those never used.
 pub trait Directory: Send {
@@ -60,6 +61,9 @@ pub struct Peers {
     failures: HashMap<PeerId, String>,
     /// Those whose last frames have yet to be looked for, each with the sentence that says why.
     pub(crate) failing: VecDeque<(PeerId, String)>,
+    /// There may be such a peer, or work for the guest. A poll tests only this.
+    pub(crate) is_stirred: bool,
+    pub(crate) guest: Option<Box<dyn Guest>>,
     pub(crate) any_garbled: bool,
     /// Those that have said goodbye.
     pub(crate) left: HashSet<PeerId>,
@@ -68,8 +72,23 @@ pub struct Peers {
 
 impl Peers {
     pub(crate) fn new(directory: Box<dyn Directory>) -> Self {
-        let (peers, ids, hasher, lanes, backlogs, spare, failures, failing, left) = Default::default();
-        Self { peers, ids, hasher, lanes, backlogs, spare, failures, failing, any_garbled: false, left, directory }
+        let (peers, ids, hasher, lanes, backlogs, spare, failures, failing, is_stirred, guest, left) =
+            Default::default();
+        Self {
+            peers,
+            ids,
+            hasher,
+            lanes,
+            backlogs,
+            spare,
+            failures,
+            failing,
+            is_stirred,
+            guest,
+            any_garbled: false,
+            left,
+            directory,
+        }
     }
 
     /// The id to send to. Nothing is looked up or connected until the first send.
@@ -136,6 +155,7 @@ impl Peers {
         if self.health(peer) == Health::Sound {
             let sentence = format!("{} {what}", self.describe(peer));
             self.failing.push_back((peer, sentence));
+            self.is_stirred = true;
         }
         self.worsen(peer, health);
     }

@@ -49,7 +49,7 @@ impl<T: Transport> Fabric<T> {
     /// Does what arrivals and new operations have left for the transport.
     #[inline]
     pub fn settle(&mut self, client: &mut impl Client) -> usize {
-        if client.has_work() || !self.peers.backlogs.is_empty() || !self.peers.failing.is_empty() {
+        if client.has_work() || !self.peers.backlogs.is_empty() || self.peers.is_stirred {
             return self.work(client);
         }
         0
@@ -67,7 +67,7 @@ impl<T: Transport> Fabric<T> {
                 self.abandon(client, peer, sentence);
                 events += 1;
             } else if !client.has_work() {
-                return events;
+                return if std::mem::take(&mut self.peers.is_stirred) { events + self.serve_guest() } else { events };
             }
         }
     }

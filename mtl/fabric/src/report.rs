@@ -14,11 +14,13 @@ pub fn section(title: &str, count: usize, lines: impl Iterator<Item = String>) -
 }
 
 impl<T: Transport> Fabric<T> {
-    /// Empty if no transport holds anything up.
+    /// What the guest waits for, and what the transports hold up.
     pub fn hang_report(&mut self) -> String {
         let mut delays = Vec::new();
         self.transport.delays(&mut |peer, words| delays.push((peer, words)));
         let lines = delays.iter().map(|(peer, words)| format!("to {}: {words}", self.peers.describe(*peer)));
-        if delays.is_empty() { String::new() } else { section("delayed connections", delays.len(), lines) }
+        let delays =
+            if delays.is_empty() { String::new() } else { section("delayed connections", delays.len(), lines) };
+        self.peers.tell_guest(|guest, peers| guest.hang_report(peers)).unwrap_or_default() + &delays
     }
 }

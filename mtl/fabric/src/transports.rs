@@ -6,7 +6,7 @@ use rustmx_shm::Shm;
 use rustmx_tcp::Tcp;
 use rustmx_transport::{
     Exposure, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
-    RemoteMemory, SendError, Sink, Transport, Unreachable,
+    RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory,
 };
 
 use crate::address;
@@ -59,6 +59,8 @@ macro_rules! declare {
             pub(crate) name: PeerName,
             pub(crate) fallback: Fallback,
             chosen: PeerTable<Which>,
+            /// Peers that the rails reach beside their lanes, for the sake of a card's atomics.
+            detours: hashbrown::HashSet<PeerId>,
             /// Why the last peer to be connected got no earlier transport.
             refusals: Vec<String>,
             $(pub(crate) $field: Result<$type, String>),*
@@ -104,8 +106,8 @@ impl Transports {
         let rails = open_rails(options, place)?;
         let (tcp, fallback) =
             (open_tcp(options, place, rails.is_ok())?, Fallback::new(options, place, rails.as_ref().err()));
-        let (chosen, refusals) = Default::default();
-        Ok(Self { name: place.name, fallback, chosen, refusals, loopback, shm, rails, tcp })
+        let (chosen, detours, refusals) = Default::default();
+        Ok(Self { name: place.name, fallback, chosen, detours, refusals, loopback, shm, rails, tcp })
     }
 
     fn of(&self, peer: PeerId) -> Option<Which> {
@@ -220,6 +222,26 @@ impl Transport for Transports {
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         Some(self)
+    }
+
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
+        self.rails.as_mut().ok()?.window_memory()
+    }
+
+    fn connect_window_memory(&mut self, peer: PeerId, detour: Option<(PeerName, &[u8])>) -> bool {
+        let mut connect = |(name, address)| {
+            let (_, theirs) =
+                address::decode(address).ok()?.into_iter().find(|entry| entry.0 == ALL[Which::rails as usize].1)?;
+            self.rails.as_mut().ok()?.connect(peer, name, theirs).ok()
+        };
+        if detour.is_some_and(|detour| !self.detours.contains(&peer) && connect(detour).is_some()) {
+            self.detours.insert(peer);
+        }
+        self.of(peer) == Some(Which::rails) || (detour.is_some() && self.detours.contains(&peer))
+    }
+
+    fn admit_neighbours(&mut self) -> Option<String> {
+        self.shm.as_mut().ok()?.admit_neighbours()
     }
 
     fn check(&mut self, peer: PeerId) {

@@ -8,6 +8,7 @@ use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, S
 use crate::arrival::Arrivals;
 use crate::client::Client;
 use crate::fabric::{Fabric, SetAside};
+use crate::guest::FIRST_GUEST_KIND;
 
 /// No client's flow control sees frames that are set aside, so past this much the transport is left to stop the senders.
 const MOST_BYTES: usize = 64 << 20;
@@ -18,9 +19,11 @@ impl<T: Transport> Fabric<T> {
     /// Returns zero only if nothing happened. `catch_up` must come before any other progress or operation.
     pub fn progress_unattended(&mut self, client: &mut impl Client) -> usize {
         let aside = self.set_aside.get_or_insert_default();
+        // Turns are far apart, so each looks at every lane.
+        self.transport.wake_lanes();
         let has_room = aside.bytes < MOST_BYTES;
         let mut sink = Unattended { arrivals: Arrivals { peers: &mut self.peers, client }, aside };
-        (if has_room { self.transport.poll(&mut sink) } else { 0 }) + self.pump_backlogs(client)
+        (if has_room { self.transport.poll(&mut sink) } else { 0 }) + self.pump_backlogs(client) + self.serve_guest()
     }
 
     /// Acts on what `progress_unattended` has set aside.
@@ -42,6 +45,12 @@ impl<C: Client> Sink for Unattended<'_, C> {
     }
 
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        if frame.first() >= Some(&FIRST_GUEST_KIND) {
+            // One that is wrong is refused again, and reported, on the program's thread.
+            if self.arrivals.peers.tell_guest(|guest, peers| guest.frame(peers, from, frame)) == Some(Ok(())) {
+                return Polling::Continue;
+            }
+        }
         if !self.arrivals.client.frame_unattended(self.arrivals.peers, from, frame) {
             self.aside.bytes += OVERHEAD + frame.len();
             let frame = frame.to_vec();

@@ -14,9 +14,10 @@ pub struct Settings {
     pub engine: rustmx_engine::Options,
     pub gpu: gpu::Options,
     pub verbose: bool,
-    /// Only Open MPI's component reads these two.
+    /// Only Open MPI's component reads these three.
     pub priority: u16,
     pub shortcut: bool,
+    pub progress_thread: bool,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -156,6 +157,13 @@ pub const SETTINGS: &[Setting] = &[
         apply: |settings, text| switch(text).map(|value| settings.shortcut = value),
     },
     Setting {
+        name: "progress_thread",
+        default: "no",
+        help: "While a rank has windows, a thread serves the one-sided operations that need its help, so that they finish \
+               though it computes. Each MPI call then takes a lock.",
+        apply: |settings, text| switch(text).map(|value| settings.progress_thread = value),
+    },
+    Setting {
         name: "verbose",
         default: "no",
         help: "Say which transport and thresholds serve each peer, and why.",
@@ -177,8 +185,8 @@ pub const SETTINGS: &[Setting] = &[
 
 impl Default for Settings {
     fn default() -> Self {
-        let (fabric, engine, gpu, verbose, priority, shortcut) = Default::default();
-        let mut settings = Self { fabric, engine, gpu, verbose, priority, shortcut };
+        let (fabric, engine, gpu, verbose, priority, shortcut, progress_thread) = Default::default();
+        let mut settings = Self { fabric, engine, gpu, verbose, priority, shortcut, progress_thread };
         for setting in SETTINGS {
             (setting.apply)(&mut settings, setting.default).expect("a default is allowed");
         }
@@ -286,8 +294,8 @@ mod tests {
 
     #[test]
     fn a_wrong_transport_lists_the_valid_ones() {
-        let error = with("transports", "self,tcp").unwrap_err();
-        assert!(error.contains("\"tcp\"") && transport_names().iter().all(|name| error.contains(name)), "{error}");
+        let error = with("transports", "self,vader").unwrap_err();
+        assert!(error.contains("\"vader\"") && transport_names().iter().all(|name| error.contains(name)), "{error}");
         assert!(with("transports", ",").is_err());
     }
 

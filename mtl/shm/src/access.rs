@@ -58,7 +58,7 @@ pub enum OpenError {
 
 pub struct Access {
     name: PeerName,
-    node: String,
+    pub node: String,
     address: Address,
     _beacon: Beacon,
     /// A segment that only this process ever attaches.

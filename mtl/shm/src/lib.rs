@@ -30,6 +30,7 @@ use rustmx_transport::{
 
 pub use access::OpenError;
 pub use mailbox::SEGMENT_LEN;
+pub use sysv::Segment;
 
 use access::{Access, Approach, Waiting};
 use link::Link;
@@ -123,6 +124,12 @@ impl Shm {
     /// Whether the kernel lets this process use single copy at all.
     pub fn single_copy(&self) -> io::Result<()> {
         self.access.process().verify()
+    }
+
+    fn admit_readers(&mut self) {
+        if self.readers_admitted.take().is_some_and(|admitted| !admitted()) {
+            single_copy::admit_siblings();
+        }
     }
 
     #[inline(never)]
@@ -257,6 +264,11 @@ impl Transport for Shm {
         Some(self)
     }
 
+    fn admit_neighbours(&mut self) -> Option<String> {
+        self.admit_readers();
+        Some(self.access.node.clone())
+    }
+
     fn check(&mut self, peer: PeerId) {
         let linked = self.links.get(peer).map(|link| link.lifeline);
         let lifeline = linked.or_else(|| self.waiting.get(&peer).map(|waiting| waiting.lifeline));
@@ -277,9 +289,7 @@ impl RemoteMemory for Shm {
     fn revoke(&mut self, _: PeerId, _: Exposure) {}
 
     unsafe fn expose(&mut self, _: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
-        if self.readers_admitted.take().is_some_and(|admitted| !admitted()) {
-            single_copy::admit_siblings();
-        }
+        self.admit_readers();
         Some((Exposure(0), RemoteKey::from_slice(&region.address.to_ne_bytes())))
     }
 

@@ -81,6 +81,16 @@ pub trait Transport {
         None
     }
 
+    /// Whether those reach a connected peer. Given its name and address, they try to even if its lane lies elsewhere.
+    fn connect_window_memory(&mut self, _peer: PeerId, _detour: Option<(PeerName, &[u8])>) -> bool {
+        false
+    }
+
+    /// If it shares memory within a node, lets the job's processes there reach this one's, and gives the node's name.
+    fn admit_neighbours(&mut self) -> Option<String> {
+        None
+    }
+
     /// Called about once a second for a connected peer that operations wait on. A transport that can tell for
     /// nothing that the peer is gone has a later poll say so.
     fn check(&mut self, _peer: PeerId) {}

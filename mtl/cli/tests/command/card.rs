@@ -12,7 +12,7 @@ fn every_transport_passes() {
     for transport in ["rc_mlx5", "dc_mlx5", "ud_mlx5", "rc_verbs", "ud_verbs"] {
         check.says(&format!("ok      {transport} from mlx5_0:1 to mlx5_0:1"));
     }
-    check.says("7 passed, 0 failed").omits("Skipped");
+    check.says("8 passed, 0 failed").omits("Skipped");
 }
 
 #[test]

@@ -18,14 +18,17 @@ pub fn one_core() -> String {
 #[test]
 fn it_passes_on_one_core_without_a_card() {
     let check = finish(&mut command(&["taskset", "-c", &one_core()], "check"), 0);
-    check.says("ok      self\n  ok      shm\n").says("finds no RDMA device").says("\n\n2 passed, 0 failed\n");
+    check
+        .says("ok      self\n  ok      shm\n  ok      tcp\n")
+        .says("finds no RDMA device")
+        .says("\n\n3 passed, 0 failed\n");
     assert_eq!(check.stderr, "");
 }
 
 #[test]
 fn banners_and_terminals_are_passed_over() {
     for host in ["plain", "terminal"] {
-        via(host, "--set verbose=yes", 0).says("2 passed, 0 failed").says("by shm: eager up to").omits("Welcome");
+        via(host, "--set verbose=yes", 0).says("3 passed, 0 failed").says("by shm: eager up to").omits("Welcome");
     }
 }
 
@@ -34,7 +37,7 @@ fn a_remote_path_stays_text() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("it's $HOME; \"rustmx\"");
     std::os::unix::fs::symlink(RUSTMX, &path).unwrap();
-    finish(command(&[], "check --max-size 8 --via './ssh plain' --remote-path").arg(path), 0).says("2 passed");
+    finish(command(&[], "check --max-size 8 --via './ssh plain' --remote-path").arg(path), 0).says("3 passed");
 }
 
 #[test]
@@ -70,7 +73,13 @@ fn a_worker_that_dies_is_named() {
 fn what_was_asked_for_must_be_checked() {
     run("check --max-size 8 --set transports=self,dc_mlx5", 1).says("FAILED  dc_mlx5").says("1 passed, 1 failed");
     run("check --max-size 8 --set devices=mlx5_0", 1).says("FAILED  the settings ask for RDMA");
-    via("other-node", "", 1).says("Node other-node").says("different nodes").says("no transport joins the two nodes");
+    via("other-node", "--set transports=self,shm", 1).says("different nodes").says("no transport joins the two nodes");
+}
+
+#[test]
+fn tcp_joins_nodes_that_have_no_cards() {
+    via("other-node", "", 0).says("Node other-node").says("interface lo 127.0.0.1/8").says("ok      tcp");
+    via("other-node", "--set interfaces=pigeon0", 1).says("FAILED  tcp").says("leaves none of this node's: lo (");
 }
 
 #[test]

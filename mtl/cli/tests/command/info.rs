@@ -21,7 +21,7 @@ fn json_keeps_its_names() {
     let info = run("info --json --set 'devices=a\"b'", 0).json();
     assert_eq!(
         fields(&info),
-        "component gpu kernel libraries node open_mpi ports settings transports version warnings"
+        "component gpu interfaces kernel libraries node open_mpi ports settings transports version warnings"
     );
     assert_eq!(fields(&info["transports"][0]), "eager_bytes name port problem");
     assert_eq!([fields(&info["gpu"]), fields(&info["gpu"]["paths"][0])], ["cuda devices paths", "name problem"]);
@@ -37,7 +37,7 @@ fn flags_override_the_environment() {
     info.envs(variables.map(|(name, value)| (format!("OMPI_MCA_mtl_rustmx_{name}"), value)));
     finish(&mut info, 0)
         .says("mtl_rustmx_priority = 7 (default 0)")
-        .says("shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs, ud_verbs\n      mtl_rustmx_transports leaves it out")
+        .says("shm, rc_mlx5, dc_mlx5, ud_mlx5, rc_verbs, ud_verbs, tcp\n      mtl_rustmx_transports leaves it out")
         .says("ignoring OMPI_MCA_mtl_rustmx_verbos")
         .says("did you mean mtl_rustmx_verbose?");
     finish(command(&[], "info").env("OMPI_MCA_mtl_rustmx_priority", "wrong"), 2).says("from 0 to 1000");

@@ -18,6 +18,7 @@ fn command(wrapper: &[&str], arguments: &str) -> Command {
     if wrapper.first() != Some(&MODEL) {
         command.env("HCA_MODEL_DEVICES", "none");
     }
+    command.env("OMPI_MCA_mtl_rustmx_interfaces", "lo");
     command.args(wrapper).args(["timeout", "200", RUSTMX]).args(shlex::split(arguments).unwrap());
     // `--via './ssh HOST'` is the script there.
     command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command")).stdin(Stdio::null());
@@ -87,7 +88,7 @@ fn a_closed_pipe_ends_each_command_quietly() {
 fn wrong_arguments_name_what_is_allowed() {
     for (arguments, words) in [
         ("info --set transport=shm", "did you mean mtl_rustmx_transports?"),
-        ("check --set transports=tcp", "a comma list of self, shm"),
+        ("check --set transports=vader", "a comma list of self, shm"),
         ("perf --set verbose", "NAME=VALUE"),
         ("perf --sizes 8,2g", "from 0 to 1g"),
         ("perf --time nan", "a number of seconds"),

@@ -29,6 +29,9 @@ fn a_terminal_gets_a_progress_bar() {
 
 #[test]
 fn it_says_why_it_cannot_measure() {
-    run("perf --via './ssh other-node'", 1).says("is unreachable").says("shm: it is on another node");
+    run("perf --sizes 8 --time 0.002 --via './ssh other-node'", 0).says(" on tcp\n");
+    run("perf --set transports=shm --via './ssh other-node'", 1)
+        .says("is unreachable")
+        .says("shm: it is on another node");
     run("perf --time 30", 1).says("--timeout must be at least");
 }

@@ -1,0 +1,141 @@
+//! Finishes operations on a neighbour that is computing.
+//!
+//! A neighbour that is inside MPI answers a frame sooner than the kernel copies even one byte, so frames go first. If it
+//! does not take them, the origin takes them back and goes through the kernel, until the neighbour is heard from again.
+
+use std::time::{Duration, Instant};
+
+use rustmx_fabric::Wire;
+use rustmx_transport::{Lane, Reads};
+
+use crate::action::Action;
+use crate::create::Flavor;
+use crate::error::Error;
+use crate::guest::{Counter, Ledger};
+use crate::link::Link;
+use crate::memory::Fault;
+use crate::neighbour::Neighbour;
+use crate::origin::{Piece, Way};
+use crate::window::Common;
+
+/// Several round trips, and the time for a few long pieces.
+const STALL: Duration = Duration::from_micros(10);
+/// Polls between looks at the clock, so that a prompt answer meets none.
+const POLLS: u8 = 16;
+
+pub struct Rescue {
+    seat: usize,
+    neighbour: Neighbour,
+    /// It has yet to answer the frames that were taken back.
+    is_away: bool,
+    polls: u8,
+    /// Since when it has taken no frame, and how many it had taken then.
+    stalled: Option<(Instant, u64)>,
+}
+
+impl Rescue {
+    pub fn new(seat: usize, neighbour: Neighbour) -> Self {
+        Self { seat, neighbour, is_away: false, polls: 0, stalled: None }
+    }
+
+    /// Where ranks share cores, a frame would wait for the neighbour's turn.
+    pub fn is_away(&self, lane: &Lane) -> bool {
+        self.is_away || matches!(lane.reads, Reads::From(_))
+    }
+
+    pub fn note_answer(&mut self, is_latest: bool) {
+        (self.polls, self.stalled) = (0, None);
+        self.is_away &= !is_latest;
+    }
+}
+
+impl Link {
+    /// Whether the kernel lets us in. If not, only frames are used from now on.
+    fn approach(&mut self, common: &Common) -> bool {
+        let Some(rescue) = &mut self.origin.rescue else { return false };
+        if rescue.neighbour.approach(common.node.control(rescue.seat)).is_err() {
+            tracing::info!(
+                "the kernel does not let us reach the window of its rank {}, so that rank must call MPI",
+                self.rank
+            );
+            self.origin.rescue = None;
+        }
+        self.origin.rescue.is_some()
+    }
+
+    /// `approach` has said yes.
+    fn carry_out(&mut self, piece: &Piece, common: &Common, ledger: &mut Ledger) -> Option<Error> {
+        let rescue = self.origin.rescue.take().expect("it has been approached");
+        let control = common.node.control(rescue.seat);
+        let result = self.origin.operation(piece.serial).carry_out(piece, &rescue.neighbour, control, common.foreign);
+        self.origin.rescue = Some(rescue);
+        ledger.count(Counter::KernelCopies);
+        result.err().map(|fault| match fault {
+            Fault::OutOfBounds => Error::detached(self.rank),
+            Fault::Unreachable => Error::Lost(self.rank),
+        })
+    }
+
+    /// Carries out an operation's next piece through the kernel, and says whether it could.
+    pub fn carry_out_next(&mut self, serial: u64, common: &Common, ledger: &mut Ledger) -> bool {
+        if !self.approach(common) {
+            return false;
+        }
+        let pending = self.origin.operation(serial);
+        if pending.cursor.position == 0 && pending.needs_check(common) {
+            pending.way = Way::Checking;
+        }
+        let piece = pending.cut_long(serial);
+        let error = self.carry_out(&piece, common, ledger);
+        self.origin.finish(serial, error, ledger);
+        true
+    }
+
+    /// Returns how many pieces it has taken over.
+    pub fn rescue_if_stalled(&mut self, common: &Common, wire: &mut dyn Wire, ledger: &mut Ledger) -> usize {
+        let origin = &mut self.origin;
+        let is_waiting = !origin.requests.is_empty() || origin.held.is_some();
+        let Some(rescue) = origin.rescue.as_mut().filter(|_| is_waiting) else { return 0 };
+        rescue.polls = (rescue.polls + 1) % POLLS;
+        let turn = common.node.turn(rescue.seat, common.seat());
+        let Some(taken) = (rescue.polls == 0).then(|| turn.taken()).flatten() else { return 0 };
+        let now = Instant::now();
+        match rescue.stalled {
+            Some((since, then)) if then == taken && now - since >= STALL => rescue.stalled = None,
+            Some((_, then)) if then == taken => return 0,
+            _ => {
+                rescue.stalled = Some((now, taken));
+                return 0;
+            }
+        }
+        let sent = origin.sent();
+        if !self.approach(common) || !turn.take_back(taken, sent) {
+            return 0;
+        }
+        let mut rescued = 0;
+        for (index, request) in (self.origin.oldest..sent).enumerate() {
+            let piece = &self.origin.requests[index];
+            let error = if piece.is_over {
+                continue;
+            } else if request >= taken || piece.action == Action::Get {
+                let piece = piece.clone();
+                self.carry_out(&piece, common, ledger)
+            } else if common.flavor == Flavor::Dynamic || piece.action.result_len(1) > 0 {
+                // It has been carried out, and only the neighbour knows how that went.
+                continue;
+            } else {
+                None
+            };
+            self.origin.finish_request(index, error, ledger);
+            rescued += 1;
+        }
+        self.origin.drop_finished_requests();
+        if let Some(piece) = self.origin.held.take() {
+            let error = self.carry_out(&piece, common, ledger);
+            self.origin.finish(piece.serial, error, ledger);
+            rescued += 1;
+        }
+        self.origin.rescue.iter_mut().for_each(|rescue| rescue.is_away = taken < sent);
+        rescued + self.pump(common, wire, ledger)
+    }
+}
