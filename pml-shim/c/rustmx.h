@@ -28,6 +28,31 @@ typedef enum RustmxProbed {
   RUSTMX_PROBED_SOURCE_FAILED,
 } RustmxProbed;
 
+typedef enum RustmxVerdict {
+  RUSTMX_VERDICT_DONE,
+  RUSTMX_VERDICT_RANGE,
+  RUSTMX_VERDICT_SYNC,
+  RUSTMX_VERDICT_FLAVOR,
+  RUSTMX_VERDICT_NOT_ATTACHED,
+  RUSTMX_VERDICT_TYPE,
+  RUSTMX_VERDICT_NO_MEMORY,
+  RUSTMX_VERDICT_FAILED,
+} RustmxVerdict;
+
+typedef enum RustmxDeed {
+  RUSTMX_DEED_PUT,
+  RUSTMX_DEED_GET,
+  RUSTMX_DEED_ACCUMULATE,
+  RUSTMX_DEED_FETCH,
+  RUSTMX_DEED_COMPARE_SWAP,
+} RustmxDeed;
+
+typedef enum RustmxWindowFlavor {
+  RUSTMX_WINDOW_FLAVOR_CREATED,
+  RUSTMX_WINDOW_FLAVOR_ALLOCATED,
+  RUSTMX_WINDOW_FLAVOR_DYNAMIC,
+} RustmxWindowFlavor;
+
 typedef struct RustmxCounter {
   const char *name;
   bool is_peak;
@@ -126,6 +151,52 @@ typedef struct RustmxRequest {
   bool (*end)(struct RustmxRequest *request, enum RustmxEnding ending, struct RustmxStatus status, bool in_progress);
 } RustmxRequest;
 
+typedef struct RustmxWindow {
+  uint32_t id;
+  void *communicator;
+} RustmxWindow;
+
+typedef struct RustmxTarget {
+  uint32_t rank;
+  ptrdiff_t place;
+  size_t count;
+  size_t size;
+  ptrdiff_t low;
+  ptrdiff_t high;
+  ptrdiff_t extent;
+  struct RustmxLayout *layout;
+} RustmxTarget;
+
+typedef struct RustmxOrder {
+  enum RustmxDeed deed;
+  uint8_t operator_;
+  uint8_t element_kind;
+  uint8_t element_len;
+  struct RustmxTarget target;
+  struct RustmxData data;
+  const struct RustmxData *compare;
+  struct RustmxData result;
+  struct RustmxRequest *request;
+} RustmxOrder;
+
+typedef struct RustmxWindowPart {
+  enum RustmxWindowFlavor flavor;
+  uint32_t rank;
+  uint32_t ranks;
+  uint64_t name;
+  uint8_t *base;
+  size_t size;
+  uint32_t unit;
+  bool single_intrinsic;
+} RustmxWindowPart;
+
+typedef struct RustmxWindowHost {
+  void (*poll)(void);
+  int (*all_gather)(void *communicator, const uint8_t *ours, size_t len, uint8_t *all);
+  int (*barrier)(void *communicator);
+  void (*reduce)(uint8_t operator, uint8_t kind, const uint8_t *from, uint8_t *into, size_t len);
+} RustmxWindowHost;
+
 struct RustmxCounter rustmx_counter(size_t index);
 
 uint64_t rustmx_counter_value(size_t index, bool running);
@@ -207,3 +278,39 @@ void rustmx_receive_claimed(uint64_t message, const struct RustmxData *data, str
 enum RustmxProbed rustmx_probe(struct RustmxLabel label, struct RustmxStatus *status, uint64_t *message);
 
 void rustmx_cancel(const struct RustmxRequest *request, bool is_send);
+
+enum RustmxVerdict rustmx_window_issue(const struct RustmxWindow *window, const struct RustmxOrder *order);
+
+int rustmx_window_progress(void);
+
+void rustmx_explain_verdict(void);
+
+enum RustmxVerdict rustmx_window_create(struct RustmxWindow *window,
+                                        struct RustmxWindowPart *part,
+                                        const struct RustmxWindowHost *host);
+
+enum RustmxVerdict rustmx_window_free(const struct RustmxWindow *window);
+
+enum RustmxVerdict rustmx_window_attach(const struct RustmxWindow *window, uint8_t *base, size_t len);
+
+enum RustmxVerdict rustmx_window_detach(const struct RustmxWindow *window, const uint8_t *base);
+
+enum RustmxVerdict rustmx_window_fence(const struct RustmxWindow *window, bool opens);
+
+enum RustmxVerdict rustmx_window_open(const struct RustmxWindow *window,
+                                      bool exposes,
+                                      const uint32_t *ranks,
+                                      size_t count,
+                                      bool unchecked);
+
+enum RustmxVerdict rustmx_window_complete(const struct RustmxWindow *window);
+
+enum RustmxVerdict rustmx_window_wait(const struct RustmxWindow *window, int *is_over);
+
+enum RustmxVerdict rustmx_window_lock(const struct RustmxWindow *window, int32_t rank, bool exclusive, bool unchecked);
+
+enum RustmxVerdict rustmx_window_unlock(const struct RustmxWindow *window, int32_t rank);
+
+enum RustmxVerdict rustmx_window_flush(const struct RustmxWindow *window, int32_t rank, bool locally);
+
+void rustmx_window_sync(const struct RustmxWindow *window);

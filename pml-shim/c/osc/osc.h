@@ -3,6 +3,7 @@
 
 #include "../pml/pml.h"
 #include "ompi/mca/osc/osc.h"
+#include "ompi/op/op.h"
 #include "ompi/win/win.h"
 
 typedef struct {

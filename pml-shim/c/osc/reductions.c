@@ -1,7 +1,6 @@
 /* Names an accumulate's operator and element for the Rust half, and reduces the types that only Open MPI knows. */
 #include "osc.h"
 
-#include "ompi/op/op.h"
 #include "opal/datatype/opal_datatype_internal.h"
 
 /* The kinds of `Element`. A foreign one adds the type's Fortran handle, which is the same on every rank. */
