@@ -80,6 +80,23 @@ stand_in_card_that_cannot_reach_the_gpu_stages_and_says_why() {
         --path=staged --by=rc_mlx5_pipelined_bytes paths mpi_truncation
 }
 
+any_windows_on_shm() {
+    ranks=4
+    quietly on self,shm -- --late=yes window
+    ranks=2 ompi=ompi4
+    quietly on self,shm -- window
+}
+
+any_windows_on_tcp() {
+    quietly on self,tcp -- window
+    quietly on self,tcp --mca mtl_rustmx_progress_thread yes -- window_atomics unattended_window
+}
+
+any_windows_on_the_card() {
+    use_card
+    quietly on self,rc_mlx5 "${direct[@]}" -- --card=yes window
+}
+
 stand_in_host_buffers_are_classified_once() {
     for ompi in ompi5 ompi4; do on self,shm -- classified_once; done
 }

@@ -19,6 +19,8 @@ pub struct Control {
     /// Counts changes to a dynamic window's list of attachments, and says where in its process that lies.
     pub version: AtomicU64,
     pub attachments: [AtomicUsize; 2],
+    /// Some of the window has been on a GPU, where the kernel cannot reach it for a neighbour.
+    pub has_gpu_memory: AtomicBool,
     /// MPI's lock.
     lock: AtomicU32,
     waiters: AtomicU32,

@@ -10,6 +10,7 @@ use crate::card::WORD;
 use crate::error::Error;
 use crate::handle::{Handle, Host};
 use crate::node::Node;
+use crate::on_gpu::GpuRegion;
 use crate::reduce::ForeignReducer;
 use crate::window::{Common, Member, Window};
 
@@ -128,7 +129,12 @@ impl<H: Host> Handle<H> {
         let seat = neighbours.binary_search(&us).ok().filter(|_| is_seated).unwrap_or(0);
         let node = shared.or_else(|| Node::private(if it.flavor == Flavor::Allocated { it.size } else { 0 }).ok());
         let base = node.as_ref().filter(|_| it.flavor == Flavor::Allocated).map_or(it.base, |node| node.part(seat));
-        let wants_card = node.is_some() && it.flavor != Flavor::Dynamic && it.size > 0 && neighbours.len() < it.ranks;
+        let on_gpu = (it.flavor == Flavor::Created).then(|| GpuRegion::find(base, 0..it.size)).flatten();
+        let wants_card = node.is_some()
+            && on_gpu.is_none()
+            && it.flavor != Flavor::Dynamic
+            && it.size > 0
+            && neighbours.len() < it.ranks;
         // SAFETY: the caller's promise, or our own memory; and it is closed before the window goes, however that is.
         let opened = host.with(|_, wire| unsafe {
             wire.window_memory().filter(|_| wants_card)?.open(Region { address: base, len: it.size })
@@ -163,8 +169,20 @@ impl<H: Host> Handle<H> {
         let members = all.iter().zip(&parts).enumerate().map(member).collect();
         let (node, attachments) = (node.expect("every rank has memory"), Vec::new());
         let Specification { rank, flavor, foreign, .. } = it;
-        let common =
-            Common { id, rank, flavor, members, node, attachments, foreign, card_atomics: false, _cookie: cookie };
+        let (gpu_regions, card_atomics) = (Vec::new(), false);
+        let mut common = Common {
+            id,
+            rank,
+            flavor,
+            members,
+            node,
+            attachments,
+            gpu_regions,
+            foreign,
+            card_atomics,
+            _cookie: cookie,
+        };
+        on_gpu.into_iter().for_each(|region| common.add_gpu_region(region));
         let (links, linked, epochs) = ((0..it.ranks).map(|_| None).collect(), Vec::new(), Default::default());
         host.with(|all, _| all.windows.insert(id, Box::new(Window { common, links, linked, epochs, exposure })));
 

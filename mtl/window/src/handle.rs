@@ -12,6 +12,7 @@ use crate::create::Flavor;
 use crate::error::Error;
 use crate::guest::{Counter, Ledger, Windows};
 use crate::lent::Lent;
+use crate::on_gpu::GpuRegion;
 use crate::origin::{Pending, Way};
 use crate::shape::Shape;
 use crate::window::Window;
@@ -199,16 +200,27 @@ impl<H: Host> Handle<H> {
         self.with(|window, _, _| {
             window
                 .common
-                .change_attachments(|all| all.insert(all.partition_point(|one| one[0] <= address), [address, len]))
+                .change_attachments(|all| all.insert(all.partition_point(|one| one[0] <= address), [address, len]))?;
+            GpuRegion::find(0, address..address + len)
+                .into_iter()
+                .for_each(|region| window.common.add_gpu_region(region));
+            Ok(())
         })
     }
 
     pub fn detach(&mut self, address: usize) -> Result<(), Error> {
         self.with(|window, _, _| {
-            window.common.change_attachments(|all| {
+            let detached = window.common.change_attachments(|all| {
                 let place = all.partition_point(|one| one[0] <= address).checked_sub(1);
-                place.filter(|&place| all[place][0] == address).map(|place| _ = all.remove(place))
-            })
+                place.filter(|&place| all[place][0] == address).map(|place| all.remove(place))
+            })?;
+            let regions = &mut window.common.gpu_regions;
+            if let Some([start, len]) = detached
+                && let Some(place) = regions.iter().position(|region| region.range == (start..start + len))
+            {
+                regions.swap_remove(place);
+            }
+            Ok(detached.map(drop))
         })?
         .ok_or(Error::NotAttached(address))
     }

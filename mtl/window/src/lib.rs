@@ -18,6 +18,7 @@ mod link;
 mod memory;
 mod neighbour;
 mod node;
+mod on_gpu;
 mod origin;
 mod reduce;
 mod rescue;

@@ -4,12 +4,14 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::slice;
 
+use rustmx_memory::gpu::Place;
 use rustmx_memory::{Stores, copy_short, copy_with};
 use smallvec::{SmallVec, smallvec};
 
 use crate::action::Action;
 use crate::bounds::Bounds;
 use crate::control::Control;
+use crate::on_gpu::{self, GpuRegion};
 use crate::reduce::{ForeignReducer, Operator, Reduction};
 use crate::shape::Segment;
 
@@ -97,23 +99,30 @@ impl Work<'_> {
     }
 }
 
-/// A part that this process can load from and store to.
+/// A part that is in this process's address space.
 pub struct Mapped<'a> {
     base: usize,
     bounds: Bounds<'a>,
+    gpu_regions: &'a [GpuRegion],
     /// For what it gathers.
     pub stores: Stores,
 }
 
 impl<'a> Mapped<'a> {
     /// # Safety
-    /// The bytes within `bounds` of `base` are a window's, and stay so while this lives.
-    pub unsafe fn new(base: usize, bounds: Bounds<'a>) -> Self {
-        Self { base, bounds, stores: Stores::Cached }
+    /// The bytes within `bounds` of `base` are a window's, and stay so while this lives. Those outside
+    /// `gpu_regions` are the host's.
+    pub unsafe fn new(base: usize, bounds: Bounds<'a>, gpu_regions: &'a [GpuRegion]) -> Self {
+        Self { base, bounds, gpu_regions, stores: Stores::Cached }
+    }
+
+    #[inline(always)]
+    fn gpu(&self, segments: Inside) -> Option<Place> {
+        if self.gpu_regions.is_empty() { None } else { on_gpu::place_of(self.gpu_regions, segments.0) }
     }
 
     /// # Safety
-    /// It is a block of `Inside`. MPI's rules keep other users of those bytes away.
+    /// It is a block of `Inside`, and the host's. MPI's rules keep other users of those bytes away.
     #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "the bytes are the program's, not this view's")]
     unsafe fn block(&self, offset: usize, len: usize) -> &mut [u8] {
@@ -129,6 +138,11 @@ impl Memory for Mapped<'_> {
 
     #[inline]
     fn gather(&self, segments: Inside, out: &mut [u8]) -> Result<(), Fault> {
+        if let Some(place) = self.gpu(segments) {
+            // SAFETY: they are inside the window.
+            unsafe { on_gpu::gather(place, self.base, segments.0, out) };
+            return Ok(());
+        }
         segments.each_block(|offset, packed| {
             // SAFETY: it is such a block.
             let block = unsafe { self.block(offset, packed.len()) };
@@ -143,6 +157,11 @@ impl Memory for Mapped<'_> {
 
     #[inline]
     fn scatter(&self, segments: Inside, bytes: &[u8]) -> Result<(), Fault> {
+        if let Some(place) = self.gpu(segments) {
+            // SAFETY: they are inside the window.
+            unsafe { on_gpu::scatter(place, self.base, segments.0, bytes) };
+            return Ok(());
+        }
         segments.each_block(|offset, packed| {
             // SAFETY: it is such a block.
             copy_short(&bytes[packed.clone()], unsafe { self.block(offset, packed.len()) })
@@ -151,6 +170,9 @@ impl Memory for Mapped<'_> {
     }
 
     fn reduce_in_place(&self, segments: Inside, reduction: Reduction, foreign: ForeignReducer, bytes: &[u8]) -> bool {
+        if self.gpu(segments).is_some() {
+            return false;
+        }
         // A pair's two halves may be blocks of their own.
         let are_whole = segments.0.iter().all(|segment| segment.len().is_multiple_of(reduction.element.len.into()));
         if are_whole {

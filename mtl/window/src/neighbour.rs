@@ -39,6 +39,9 @@ impl Neighbour {
 
     /// Comes before each use. It checks who the process is, and learns what it has attached.
     pub fn approach(&mut self, control: &Control) -> Result<(), Fault> {
+        if control.has_gpu_memory.load(Relaxed) {
+            return Err(Fault::Unreachable);
+        }
         if self.verified.is_none_or(|time| time.elapsed() >= TRUST) {
             let mut found = 0u64;
             self.read(&[block(self.cookie.1, size_of::<u64>())], found.as_mut_bytes())?;

@@ -14,6 +14,7 @@ use crate::error::Error;
 use crate::link::Link;
 use crate::memory::Mapped;
 use crate::node::Node;
+use crate::on_gpu::GpuRegion;
 use crate::reduce::ForeignReducer;
 
 /// What a rank has told the others of its part.
@@ -40,6 +41,8 @@ pub struct Common {
     pub members: Vec<Member>,
     pub node: Node,
     pub attachments: Vec<Attachment>,
+    /// Of our own part.
+    pub gpu_regions: Vec<GpuRegion>,
     pub foreign: ForeignReducer,
     /// The card does every accumulate, and no processor any.
     pub card_atomics: bool,
@@ -79,7 +82,7 @@ impl Common {
         let bounds =
             if self.flavor == Flavor::Dynamic { Bounds::Attached(&self.attachments) } else { Bounds::Size(us.size) };
         // SAFETY: we have allocated it, or else `Specification`'s or `attach`'s promise holds.
-        unsafe { Mapped::new(us.base, bounds) }
+        unsafe { Mapped::new(us.base, bounds, &self.gpu_regions) }
     }
 
     /// A rank's part, if this process has it mapped.
@@ -91,7 +94,12 @@ impl Common {
         let member = &self.members[rank as usize];
         let seat = member.seat.filter(|_| self.flavor == Flavor::Allocated)?;
         // SAFETY: the node's memory was laid out with that size for that seat.
-        Some(unsafe { Mapped::new(self.node.part(seat as usize), Bounds::Size(member.size)) })
+        Some(unsafe { Mapped::new(self.node.part(seat as usize), Bounds::Size(member.size), &[]) })
+    }
+
+    pub fn add_gpu_region(&mut self, region: GpuRegion) {
+        self.own_control().has_gpu_memory.store(true, Relaxed);
+        self.gpu_regions.push(region);
     }
 
     /// Neighbours read the list, so it changes under the guard.

@@ -7,7 +7,7 @@ static full_request_t *new_persistent(const void *start, size_t count, ompi_data
     full_request_t *request = (full_request_t *)pml_new_request(comm, is_send, true);
     if (!request) return NULL;
     OMPI_REQUEST_INIT(&request->plain.mpi, true);
-    pml_describe(&request->buffer, start, count, type, is_send);
+    pml_describe(&request->buffer, start, count, type);
     return request;
 }
 

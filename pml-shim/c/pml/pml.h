@@ -106,7 +106,7 @@ static inline void pml_describe_on(size_t gpu, buffer_t *buffer, const void *sta
     if (buffer->type) OMPI_DATATYPE_RETAIN(type);
 }
 
-static inline void pml_describe(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type, bool is_send)
+static inline void pml_describe(buffer_t *buffer, const void *start, size_t count, ompi_datatype_t *type)
 {
     pml_describe_on(shim_locate(start, count, type), buffer, start, count, type);
 }

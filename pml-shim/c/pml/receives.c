@@ -60,7 +60,7 @@ int pml_mrecv(void *start, size_t count, ompi_datatype_t *type, ompi_message_t *
     request_t request;
     buffer_t buffer;
     pml_on_stack(&request);
-    pml_describe(&buffer, start, count, type, false);
+    pml_describe(&buffer, start, count, type);
     rustmx_receive_claimed(shim_redeem(message), &buffer.data, &request.engine);
     int result = wait_for_message(&request, status);
     shim_release_comm(comm);
