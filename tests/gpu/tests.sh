@@ -101,6 +101,15 @@ stand_in_host_buffers_are_classified_once() {
     for ompi in ompi5 ompi4; do on self,shm -- classified_once; done
 }
 
+# The same build serves a node that has no driver, and a program that never starts the one that is there.
+stand_in_host_programs_need_no_gpu() {
+    program=ring
+    for ompi in ompi5 ompi4; do
+        LD_LIBRARY_PATH='' says 0 '^ring ok' on self,shm --
+        says 0 '^ring ok' on self,shm --
+    done
+}
+
 stand_in_staging_overlaps_and_is_bounded() {
     on self,shm "${staged[@]}" -- mpi_crowd staging_overlaps
     CUDA_STAND_IN=no-pinning says 0 'cannot pin memory for a GPU' on self,shm "${staged[@]}" -- mpi_modes
@@ -130,6 +139,7 @@ any_command() {
 stand_in_command_says_what_is_missing() {
     CUDA_STAND_IN=no-device says 0 'cuInit gave CUDA_ERROR_NO_DEVICE' rustmx info
     CUDA_STAND_IN=no-device says 1 'gpu needs an NVIDIA GPU' rustmx perf --gpu
+    says 2 'give auto, accelerator or no' rustmx info --set gpu=rocm
     says 0 'no RC or DC transport' rustmx info --set gpu_direct=yes
     use_card
     CUDA_STAND_IN=no-dmabuf says 0 'nvidia_peermem is not loaded' rustmx info --set gpu_direct=yes
