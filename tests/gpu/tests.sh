@@ -5,7 +5,7 @@
 # a truncated receive.
 stand_in_serves_ob1_of_open_mpi_5() {
     ob1 --mca btl_smcuda_use_cuda_ipc 0 -- mpi
-    ob1 -- mpi_{sizes,managed,modes,buffered,unexpected,crowd,reused,collectives,types}
+    ob1 -- mpi_{sizes,managed,modes,buffered,unexpected,crowd,reused,collectives,types} longest
 }
 
 stand_in_serves_ob1_of_open_mpi_4() {
