@@ -28,6 +28,8 @@ cable='wire cable 192.0.2.1/24 192.0.2.2/24'
 across() {
     use_component 2>/dev/null || true
     export OMPI_MCA_oob_tcp_if_include=cable PRTE_MCA_oob_tcp_if_include=cable
+    # Open MPI 4.1 would open ports of its own.
+    export OMPI_MCA_btl=self
     attempt isolated mpi-tests/two-hosts none none sh -ec "$plumbing; $1; exec \"\$@\"" sh "${MPIRUN:-mpirun}" --oversubscribe \
         --bind-to none --host east:2,west:2 "${unnamed[@]}" --mca mtl_rustmx_priority 100 "${with_stats[@]}" "${@:2}"
 }

@@ -21,7 +21,7 @@ MPICC = os.environ.get("MPICC", "mpicc")
 UNBUILT = "did not build"
 
 MLX5 = ("rc_mlx5", "dc_mlx5", "ud_mlx5")
-TRANSPORTS = ("shm", *MLX5)
+TRANSPORTS = ("shm", "tcp", *MLX5)
 # The ways in: our table of PML functions swapped in for cm's, the MTL under cm's own requests, and our table by name.
 WAYS = {
     "rustmx": {"pml": "cm", "mtl": "rustmx"},
@@ -32,7 +32,7 @@ PEERS = {
     # ob1 reaches spawned ranks over TCP.
     "ob1": {"pml": "ob1", "btl": "self,vader,tcp", "btl_tcp_if_include": "lo"},
     # Open MPI declines UCX on a machine with no card, unless told that anything will do.
-    "ucx": {"pml": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"},
+    "ucx": {"pml": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any", "osc": "sm,ucx"},
 }
 
 

@@ -14,6 +14,9 @@ FOLDERS = {
     "threads": "threads/pt2pt",
     "datatype": "datatype",
     "coll": "coll",
+    "rma": "rma",
+    "rma-errors": "errors/rma",
+    "rma-threads": "threads/rma",
 }
 
 # What MPICH's configure would find on Linux.
@@ -30,7 +33,17 @@ FLAGS = ["-w", "-pthread", "-DOMPI_OMIT_MPI1_COMPAT_DECLS=0", "-Iinclude", "-Idt
 
 # MPICH sweeps these over six counts and two types, with up to 1,024 random layouts each. We take one count for
 # each protocol, and few layouts.
-POOLS = {"pt2pt": [("pingping", 2), ("pingping_barrier", 2), ("sendrecv1", 2), ("sendself", 1)], "coll": [("bcast", 4)]}
+POOLS = {
+    "pt2pt": [("pingping", 2), ("pingping_barrier", 2), ("sendrecv1", 2), ("sendself", 1)],
+    "coll": [("bcast", 4)],
+    "rma": [
+        *((name, 2) for name in ("getfence1", "putfence1", "lock_dt", "lock_dt_flush", "lock_dt_flushlocal")),
+        *((name, 4) for name in ("accfence1", "accpscw1", "putpscw1", "epochtest", "lock_contention_dt", "lockall_dt")),
+        *((f"lockall_dt_flush{kind}", 4) for kind in ("", "all", "local", "localall")),
+    ],
+}
+# These accumulate, which takes a single type.
+ONE_TYPE = re.compile("^acc|^lock")
 POOL_SHAPES = [("MPI_INT:4+MPI_DOUBLE:8", 17), ("MPI_INT", 65530)]
 POOL_LAYOUTS = 4
 # Threads that send 16 MiB messages do so this often, where MPICH asks for up to 64 times.
@@ -54,9 +67,9 @@ MENDED = {
     "coll/nonblocking3": (r"int(?= \*(send|recv)types)", "MPI_Datatype"),
 }
 
-SHORT_SUITES = ("errors", "pt2pt", "datatype")
+SHORT_SUITES = ("errors", "pt2pt", "datatype", "rma", "rma-errors")
 # These move gigabytes, or hundreds of thousands of messages.
-LONG = re.compile(r"large|huge_(anysrc|dupcomm)|many|flood|sendall|pingping|65530")
+LONG = re.compile(r"large|huge_(anysrc|dupcomm)|many|flood|sendall|pingping|65530|bench|contention|contig,|atomic_|flush_")
 
 
 def stale(product: Path) -> bool:
@@ -128,7 +141,7 @@ def prepare(suite: str, name: str, arguments: list[str], _: Path) -> list[str | 
     if stale(program):
         files = [edited(suite, folder / file) for file in automake_words(folder, f"{name}_SOURCES") or [f"{name}.c"]]
         archive = library()  # First, since it writes the headers.
-        files += [harness("thread" if suite == "threads" else "single"), archive]
+        files += [harness("thread" if "threads" in suite else "single"), archive]
         # Compiling takes longer than running, except in those that fill gigabytes.
         flags = [*FLAGS, "-O1" if "large" in name else "-O0", *automake_words(folder, f"{name}_CPPFLAGS")]
         step(MPICC, *flags, *files, "-lm", "-o", program, cwd=source())
@@ -145,10 +158,12 @@ def listed(suite: str) -> Iterator[tuple[str, int, list[str]]]:
             arguments = [option.removeprefix("arg=") for option in options if option.startswith("arg=")]
             if "-count=4194304" in arguments:
                 arguments = [f"-iter={HUGE_ITERATIONS}", "-count=4194304"]
-            yield name, int(ranks), arguments
+            if not any(argument.startswith("-typelist") for argument in arguments):
+                yield name, int(ranks), arguments
     for name, size in POOLS.get(suite, []):
         for element, count in POOL_SHAPES:
-            counts = [f"-count={count}"] if suite == "coll" else [f"-sendcnt={count}", f"-recvcnt={count}"]
+            counts = [f"-count={count}"] if suite != "pt2pt" else [f"-sendcnt={count}", f"-recvcnt={count}"]
+            element = "MPI_INT" if ONE_TYPE.search(name) else element
             yield name, size, [f"-type={element}", *counts, "-seed=1", f"-testsize={POOL_LAYOUTS}"]
 
 

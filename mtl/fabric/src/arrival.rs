@@ -29,7 +29,7 @@ fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u
     } else if let Err(violation) = verdict.unwrap_or(Err(violation)) {
         peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
     }
-    Polling::Continue
+    verdict.and_then(Result::ok).unwrap_or(Polling::Continue)
 }
 
 impl<C: Client> Sink for Arrivals<'_, C> {

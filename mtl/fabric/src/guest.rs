@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use rustmx_transport::{Lane, Pace, PeerId, ReadFailed, ReadToken, SendError, Transport, WindowMemory};
+use rustmx_transport::{Lane, Pace, PeerId, Polling, ReadFailed, ReadToken, SendError, Transport, WindowMemory};
 
 use crate::client::Violation;
 use crate::fabric::Fabric;
@@ -19,7 +19,7 @@ pub fn is_guests(token: ReadToken) -> bool {
 /// Like a [`Client`](crate::Client), but behind a pointer, and with queues of its own. It calls nothing of the program's,
 /// so any thread may run it.
 pub trait Guest: Any + Send {
-    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<(), Violation>;
+    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation>;
 
     fn access_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
 

@@ -47,7 +47,7 @@ impl<C: Client> Sink for Unattended<'_, C> {
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
         if frame.first() >= Some(&FIRST_GUEST_KIND) {
             // One that is wrong is refused again, and reported, on the program's thread.
-            if self.arrivals.peers.tell_guest(|guest, peers| guest.frame(peers, from, frame)) == Some(Ok(())) {
+            if self.arrivals.peers.tell_guest(|guest, peers| guest.frame(peers, from, frame).is_ok()) == Some(true) {
                 return Polling::Continue;
             }
         }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 use rustmx_fabric::{Guest, Peers, Violation, Wire, section};
-use rustmx_transport::{PeerId, ReadFailed, ReadToken};
+use rustmx_transport::{PeerId, Polling, ReadFailed, ReadToken};
 use slab::Slab;
 
 use crate::card::Errand;
@@ -85,17 +85,19 @@ impl Windows {
 }
 
 impl Guest for Windows {
-    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<(), Violation> {
+    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation> {
         const STRANGER: Violation = "a frame for a window that it has no part in";
         let (header, frame) = wire::parse(frame).ok_or("a malformed frame")?;
         let (id, rank) = (header.window.get(), header.rank.get());
         let Some(window) = self.windows.get_mut(&id) else {
-            return if id <= self.last_id { Ok(()) } else { Err(STRANGER) };
+            return if id <= self.last_id { Ok(Polling::Continue) } else { Err(STRANGER) };
         };
         if window.common.members.get(rank as usize).is_none_or(|member| member.name != peers.name(from)) {
             return Err(STRANGER);
         }
         let (common, link) = window.link(peers, rank);
+        let is_alone = matches!(frame, Frame::Request { .. }) && header.is_alone();
+        let is_reply = matches!(frame, Frame::Reply { .. });
         match frame {
             _ if link.is_lost => {}
             Frame::Request { action, segments, len, data } => link.on_request(common, action, segments, len, data),
@@ -103,7 +105,7 @@ impl Guest for Windows {
             Frame::Signal(signal) => link.on_signal(common, signal)?,
         }
         self.ledger.list(id, link);
-        Ok(())
+        Ok(if is_alone || (is_reply && link.origin.operations.is_empty()) { Polling::Stop } else { Polling::Continue })
     }
 
     fn access_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {

@@ -101,10 +101,10 @@ impl Link {
             self.signal(common, wire, Signal::Grant);
             events += 1;
         }
-        if self.origin.has_work() {
-            events += self.pump(common, wire, ledger) + self.rescue_if_stalled(common, wire, ledger);
+        if self.origin.may_start() {
+            events += self.pump(common, wire, ledger);
         }
-        events
+        events + self.rescue_if_stalled(common, wire, ledger)
     }
 
     pub fn has_work(&self) -> bool {

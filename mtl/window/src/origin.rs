@@ -22,7 +22,7 @@ use crate::reduce::ForeignReducer;
 use crate::rescue::Rescue;
 use crate::shape::{Cursor, LONGEST_PIECE, Segment, Segments};
 use crate::window::Common;
-use crate::wire::{Answer, Header, LONGEST_RESULT, Route};
+use crate::wire::{Answer, Header, LONGEST_RESULT};
 
 /// Requests and bytes under way to one target. They cover a fast network's round trip, and bound what the target holds.
 const MOST_REQUESTS: usize = 1024;
@@ -197,8 +197,8 @@ impl Piece {
         self.data().len().max(self.result().len())
     }
 
-    fn send(&self, operation: &Operation, wire: &mut dyn Wire, to: PeerId, route: Route) -> Result<(), SendError> {
-        let (header, segments) = (route.request(self.action, self.segments.len()), self.segments.as_bytes());
+    fn send(&self, operation: &Operation, wire: &mut dyn Wire, to: PeerId, header: Header) -> Result<(), SendError> {
+        let segments = self.segments.as_bytes();
         let (data, head) = (operation.data.get(self.data()), size_of::<Header>() + segments.len());
         let pace = (data.len() >= SHORTEST_STREAMED).then(|| wire.pace(to));
         if pace.is_some_and(|pace| pace.gathers) {
@@ -236,8 +236,11 @@ impl Origin {
     }
 
     pub fn has_work(&self) -> bool {
-        let may_stall = self.rescue.is_some() && !self.requests.is_empty();
-        may_stall || self.held.is_some() || (self.next < self.end() && !self.awaits_answer)
+        self.may_start() || (self.rescue.is_some() && !self.requests.is_empty())
+    }
+
+    pub fn may_start(&self) -> bool {
+        self.held.is_some() || (self.next < self.end() && !self.awaits_answer)
     }
 
     /// Whether the operations before `serial` are over at the target, or only no longer need their buffers.
@@ -352,9 +355,10 @@ impl Link {
 
     fn send_piece(&mut self, piece: Piece, wire: &mut dyn Wire, ledger: &mut Ledger) -> Result<(), SendError> {
         let origin = &mut self.origin;
-        let may_be_taken_back = origin.rescue.is_some();
+        let (may_be_taken_back, is_first) = (origin.rescue.is_some(), origin.requests.is_empty());
         let pending = origin.operation(piece.serial);
-        if let Err(error) = piece.send(&pending.operation, wire, self.peer, self.route) {
+        let header = self.route.request(piece.action, piece.segments.len(), is_first && pending.is_cut());
+        if let Err(error) = piece.send(&pending.operation, wire, self.peer, header) {
             origin.held = Some(piece);
             return Err(error);
         }

@@ -97,16 +97,17 @@ impl Link {
         let is_waiting = !origin.requests.is_empty() || origin.held.is_some();
         let Some(rescue) = origin.rescue.as_mut().filter(|_| is_waiting) else { return 0 };
         rescue.polls = (rescue.polls + 1) % POLLS;
-        let turn = common.node.turn(rescue.seat, common.seat());
-        let Some(taken) = (rescue.polls == 0).then(|| turn.taken()).flatten() else { return 0 };
+        if rescue.polls != 0 {
+            return 0;
+        }
         let now = Instant::now();
-        match rescue.stalled {
-            Some((since, then)) if then == taken && now - since >= STALL => rescue.stalled = None,
-            Some((_, then)) if then == taken => return 0,
-            _ => {
-                rescue.stalled = Some((now, taken));
-                return 0;
-            }
+        let (since, then) = *rescue.stalled.get_or_insert((now, origin.oldest));
+        // Only then, since reading the word takes it out of the neighbour's cache.
+        let turn = common.node.turn(rescue.seat, common.seat());
+        let Some(taken) = (now - since >= STALL).then(|| turn.taken()).flatten() else { return 0 };
+        rescue.stalled = (taken != then).then_some((now, taken));
+        if taken != then {
+            return 0;
         }
         let sent = origin.sent();
         if !self.approach(common) || !turn.take_back(taken, sent) {

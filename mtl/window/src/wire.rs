@@ -20,6 +20,9 @@ const CHECK: u8 = 37;
 const REPLY: u8 = 38;
 const SIGNAL: u8 = 39;
 
+/// In a request's count of segments: no other is under way, so none is likely to follow.
+const ALONE: u32 = 1 << 31;
+
 /// The most bytes that one request may ask for. It bounds what a frame can make a target allocate.
 pub const LONGEST_RESULT: usize = 1 << 20;
 
@@ -85,7 +88,7 @@ impl Route {
         Header { kind, details, window: self.window.into(), rank: self.rank.into(), number: number.into() }
     }
 
-    pub fn request(self, action: Action, segments: usize) -> Header {
+    pub fn request(self, action: Action, segments: usize, is_alone: bool) -> Header {
         let details = |Reduction { operator, element }| [operator as u8, element.kind, element.len];
         let (kind, details) = match action {
             Action::Put => (PUT, [0; 3]),
@@ -95,7 +98,7 @@ impl Route {
             Action::CompareSwap => (COMPARE_SWAP, [0; 3]),
             Action::Check => (CHECK, [0; 3]),
         };
-        self.header(kind, details, segments as u32)
+        self.header(kind, details, segments as u32 | if is_alone { ALONE } else { 0 })
     }
 
     pub fn reply(self, request: u64, answer: Answer) -> Header {
@@ -104,6 +107,13 @@ impl Route {
 
     pub fn signal(self, signal: Signal) -> Header {
         self.header(SIGNAL, [signal as u8, 0, 0], 0)
+    }
+}
+
+impl Header {
+    /// Of a request.
+    pub fn is_alone(&self) -> bool {
+        self.number.get() & ALONE != 0
     }
 }
 
@@ -130,7 +140,7 @@ pub fn parse(frame: &[u8]) -> Option<(&Header, Frame<'_>)> {
         SIGNAL => return Some((header, Frame::Signal(Signal::try_read_from_bytes(&[detail]).ok()?))),
         _ => return None,
     };
-    let (segments, data) = <[Segment]>::ref_from_prefix_with_elems(rest, number as usize).ok()?;
+    let (segments, data) = <[Segment]>::ref_from_prefix_with_elems(rest, (number & !ALONE) as usize).ok()?;
     let add = |sum: usize, segment: &Segment| sum.checked_add(segment.size()).filter(|_| segment.size() > 0);
     let len = segments.iter().try_fold(0, add).filter(|len| (1..=crate::shape::LONGEST_PIECE).contains(len))?;
     let is_sound = data.len() == action.data_len(len)
@@ -146,7 +156,7 @@ mod tests {
     #[test]
     fn a_request_that_parses_holds_just_the_bytes_that_it_names() {
         let sum = Reduction { operator: Operator::Sum, element: Element { kind: Element::SIGNED, len: 4 } };
-        let header = Route { window: 1, rank: 2 }.request(Action::Fetch(sum), 1);
+        let header = Route { window: 1, rank: 2 }.request(Action::Fetch(sum), 1, true);
         let sound = [header.as_bytes(), Segment::run(16, 8).as_bytes(), &[0; 8]].concat();
         assert!(
             matches!(parse(&sound), Some((_, Frame::Request { action, len: 8, .. })) if action == Action::Fetch(sum))
