@@ -191,7 +191,7 @@ typedef struct RustmxWindowPart {
 } RustmxWindowPart;
 
 typedef struct RustmxWindowHost {
-  void (*poll)(void);
+  bool (*poll)(void);
   int (*all_gather)(void *communicator, const uint8_t *ours, size_t len, uint8_t *all);
   int (*barrier)(void *communicator);
   void (*reduce)(uint8_t operator, uint8_t kind, const uint8_t *from, uint8_t *into, size_t len);

@@ -15,4 +15,5 @@ mod messages;
 mod plans;
 mod state;
 mod window_operations;
+mod window_staging;
 mod windows;

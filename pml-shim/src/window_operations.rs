@@ -1,22 +1,19 @@
-//! The C half's call that starts an operation on a window, and the end of its hold on the origin's buffers.
-//!
-//! Windows take only packed host memory. Any other buffer is packed at the start, or unpacked at the end.
+//! The C half's call that starts an operation on a window.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use rustmx_engine::Buffer;
 use rustmx_memory::Stores;
-use rustmx_window::{Action, Element, Entry, Error, Lent, Operation, Operator, Reduction, Shape, Windows};
+use rustmx_window::{Action, Element, Entry, Error, Lent, Operation, Operator, Reduction, Shape};
 use zerocopy::TryFromBytes;
 
 use crate::buffer::MpiBuffer;
-use crate::courier;
-use crate::host::{Ending, EntryKind, Layout, Request, Status, host};
+use crate::host::{EntryKind, Layout, Request, host};
 use crate::messages::Data;
 use crate::plans::Plans;
-use crate::state::{Shim, with};
+use crate::state::with;
+use crate::window_staging::{Staged, rustmx_window_progress};
 use crate::windows::{Verdict, Window, verdict};
 
 #[repr(C)]
@@ -59,14 +56,6 @@ pub struct Order {
     pub result: Data,
     /// Ended once the buffers are free, unless the operation is refused. It may be null if the result has no layout.
     pub request: *mut Request,
-}
-
-/// What an operation's ticket points to.
-struct Staged {
-    data: Vec<u8>,
-    result: Vec<u8>,
-    destination: Option<MpiBuffer>,
-    request: *mut Request,
 }
 
 impl Target {
@@ -156,39 +145,5 @@ pub unsafe extern "C" fn rustmx_window_issue(window: &Window, order: &Order) -> 
         }
         rustmx_window_progress();
         verdict(result)
-    }
-}
-
-/// Unpacks every result that is ready, under the lock, so that no thread's flush returns before that.
-fn take_released(shim: &mut Shim) -> Vec<(*mut Request, Ending)> {
-    let mut ended = Vec::new();
-    shim.engine.fabric().with_guest(|windows: &mut Windows, _| {
-        while let Some((ticket, succeeded)) = windows.next_released() {
-            // SAFETY: `rustmx_window_issue` made the ticket, and it comes back once.
-            let staged = unsafe { Box::<Staged>::from_raw(std::ptr::with_exposed_provenance_mut(ticket as usize)) };
-            if let Some(mut destination) = staged.destination.filter(|_| succeeded) {
-                destination.unpack(0, &staged.result);
-            }
-            if !staged.request.is_null() {
-                ended.push((staged.request, if succeeded { Ending::Sent } else { Ending::Failed }));
-            }
-        }
-    });
-    ended
-}
-
-/// Open MPI's progress calls it while there are windows.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rustmx_window_progress() -> c_int {
-    // SAFETY: the caller is inside an MPI call. Each request has waited for this, and nothing is borrowed as it ends.
-    unsafe {
-        let (ended, owes) = with(|shim| (take_released(shim), shim.engine.owes()));
-        if owes {
-            courier::summon();
-        }
-        for &(request, ending) in &ended {
-            ((*request).end)(request, ending, Status { source: 0, tag: 0, len: 0 }, true);
-        }
-        ended.len() as c_int
     }
 }

@@ -18,7 +18,7 @@ use crate::{courier, log};
 /// What the C half does for windows. Only `reduce` may be called while the shim is borrowed.
 #[repr(C)]
 pub struct WindowHost {
-    pub poll: unsafe extern "C" fn(),
+    pub poll: unsafe extern "C" fn() -> bool,
     /// These two return Open MPI's code.
     pub all_gather: unsafe extern "C" fn(communicator: *mut c_void, ours: *const u8, len: usize, all: *mut u8) -> c_int,
     pub barrier: unsafe extern "C" fn(communicator: *mut c_void) -> c_int,
@@ -119,7 +119,7 @@ impl rustmx_window::Host for Caller {
         unsafe { with(|shim| shim.engine.fabric().with_guest(work)) }
     }
 
-    fn poll(&mut self) {
+    fn poll(&mut self) -> bool {
         // SAFETY: nothing is borrowed.
         unsafe { (host().poll)() }
     }
@@ -149,7 +149,7 @@ unsafe fn synchronize(window: &Window, call: impl FnOnce(&mut Handle<Caller>) ->
     // SAFETY: the caller's promise.
     unsafe {
         let result = call(&mut window.handle());
-        crate::window_operations::rustmx_window_progress();
+        crate::window_staging::rustmx_window_progress();
         verdict(result)
     }
 }

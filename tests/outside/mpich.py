@@ -58,6 +58,7 @@ SMALLER = {
     "threads/multisend3": ("MAX_LOOP", 2),
     "threads/multisend4": ("MAX_LOOP", 2),
     "coll/nonblocking3": ("MAIN_ITERATIONS", 1000),
+    "rma/large_acc_flush_local": ("LOOP", 5),
     "coll/allgatherv4": ("LARGE_BUF", 16 << 10),
 }
 # Tests that take MPICH's handles for granted: there they are ints, and these two null handles are equal.

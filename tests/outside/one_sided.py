@@ -9,10 +9,10 @@ from job import CACHE, HERE, MPICC, Test, step
 # Each runs on four ranks but these.
 COARRAY_RANKS = {
     2: "alloc_comp_* async_comp_alloc_2 comp_allocated_* convert* get_array get_convert_* get_self get_static_array "
-    "get_with_offset_1d issue-422-* issue-511-* issue-552-* issue-700-* register* send_array send_convert_* "
+    "get_with_offset_1d issue-422-send issue-511-* issue-552-* issue-700-* register* send_array send_convert_* "
     "strided_get whole_get_array allocate_as_barrier* coarray_burgers_pde hello_multiverse",
-    3: "sendget_convert_* strided_sendget static_event_post_* convert-before-put allocatable_p2p_*",
-    8: "issue-488-* issue-493-* teams_subset",
+    3: "sendget_convert_* strided_sendget static_event_post_* convert-before-put issue-422-send-get",
+    8: "issue-488-* issue-493-* teams_subset sync_team team_number",
 }
 ARMCI = """onesided onesided_shared onesided_shared_dla mutex mutex_rmw mutex_trylock malloc_irreg malloc_group groups
 group_split accs accs_dla puts puts_gets puts_gets_dla putv igop rmw_fadd parmci"""

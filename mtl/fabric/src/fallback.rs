@@ -11,24 +11,19 @@ use rustmx_tcp::{Reach, Seat, Tcp};
 use rustmx_transport::PeerName;
 
 use crate::address::{self, Entry};
-use crate::fabric::Fabric;
 use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
 use crate::rails::{self, Rails};
-use crate::transports::Transports;
-
-/// The most ranks whose addresses each looks up at the start. A larger job listens without looking.
-pub const MOST_INTRODUCED: usize = 512;
 
 /// Entries of an address: the node's name, and why its card is not in use.
-const NODE: &str = "node";
-const IDLE_CARD: &str = "idle card";
-const RDMA: &str = "RDMA";
+pub const NODE: &str = "node";
+pub const IDLE_CARD: &str = "idle card";
+pub const RDMA: &str = "RDMA";
 
 pub struct Fallback {
-    node: String,
-    is_first_on_node: bool,
+    pub node: String,
+    pub is_first_on_node: bool,
     /// Why a card that the node has, or that the user has asked for, is not in use.
-    idle_card: Option<String>,
+    pub idle_card: Option<String>,
     introduces_peers: bool,
 }
 
@@ -74,11 +69,11 @@ pub fn open_tcp(options: &Options, place: &Place, has_rails: bool) -> Opening<Tc
     }
 }
 
-fn find<'a>(entries: &[Entry<'a>], title: &str) -> Option<&'a [u8]> {
+pub fn find<'a>(entries: &[Entry<'a>], title: &str) -> Option<&'a [u8]> {
     entries.iter().find(|entry| entry.0 == title).map(|entry| entry.1)
 }
 
-fn warn(peer: &str, cause: &str) {
+pub fn warn(peer: &str, cause: &str) {
     tracing::warn!(
         "{peer} is reached over TCP, which is many times slower than RDMA, because {cause}. Other pairs may be too. \
          To accept that in silence, set mtl_rustmx_transports to self,shm,tcp; to forbid it, leave tcp out"
@@ -99,7 +94,7 @@ impl Fallback {
     }
 
     /// Why RDMA does not join us to a peer, in words that follow "because". `None` if it does.
-    fn obstacle(&self, rails: Option<&Rails>, name: PeerName, entries: &[Entry]) -> Option<String> {
+    pub fn obstacle(&self, rails: Option<&Rails>, name: PeerName, entries: &[Entry]) -> Option<String> {
         match (rails, find(entries, RDMA), find(entries, IDLE_CARD)) {
             (None, ..) => {
                 Some(format!("this node cannot use RDMA: {}", self.idle_card.as_deref().unwrap_or("no card")))
@@ -117,39 +112,6 @@ impl Fallback {
         let is_foreseen = self.introduces_peers && !(rails.is_some() && find(entries, RDMA).is_some());
         if (rails.is_some() || self.idle_card.is_some()) && !is_foreseen {
             self.obstacle(rails, name, entries).into_iter().for_each(|cause| warn("a peer", &cause));
-        }
-    }
-}
-
-impl Fabric<Transports> {
-    /// Readies TCP for those of these processes that need it. Each of them must expect us too.
-    pub fn expect(&mut self, names: impl Iterator<Item = PeerName>) {
-        let Transports { name: us, rails, tcp: Ok(tcp), fallback, .. } = &mut self.transport else { return };
-        let rails = rails.as_ref().ok();
-        let mut speaks = fallback.is_first_on_node && (rails.is_some() || fallback.idle_card.is_some());
-        let mut example = None;
-        for name in names {
-            if tcp.listens_everywhere() && !speaks {
-                return;
-            }
-            let address = self.peers.directory.address(name).unwrap_or_default();
-            let entries = address::decode(&address).unwrap_or_default();
-            if find(&entries, NODE) == Some(fallback.node.as_bytes()) {
-                continue;
-            }
-            // Of the ranks that have a card, the first speaks for the job.
-            speaks &= name > *us || find(&entries, RDMA).or(find(&entries, IDLE_CARD)).is_none();
-            let Some(cause) = fallback.obstacle(rails, name, &entries) else { continue };
-            if let Err(why) = tcp.listen() {
-                tracing::warn!("{why}");
-            }
-            // Two cards that do not meet are reported when they try.
-            if find(&entries, Tcp::NAME).is_some() && (rails.is_none() || find(&entries, RDMA).is_none()) {
-                example.get_or_insert((name, cause));
-            }
-        }
-        if let Some((name, cause)) = example.filter(|_| speaks) {
-            warn(&self.peers.directory.describe(name), &cause);
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::any::Any;
 
-use rustmx_transport::{Lane, Pace, PeerId, Polling, ReadFailed, ReadToken, SendError, Transport, WindowMemory};
+use rustmx_transport::{Lane, Pace, PeerId, ReadToken, SendError, Transport, WindowMemory};
 
-use crate::client::Violation;
 use crate::fabric::Fabric;
 use crate::peers::Peers;
+pub use crate::peers::{Guest, Wire};
 
 /// Frames whose first byte is this or more are the guest's.
 pub const FIRST_GUEST_KIND: u8 = 32;
@@ -14,60 +14,6 @@ pub const FIRST_GUEST_KIND: u8 = 32;
 /// The guest's tokens are below 2^32, and the client's are not.
 pub fn is_guests(token: ReadToken) -> bool {
     token.0 >> 32 == 0
-}
-
-/// Like a [`Client`](crate::Client), but behind a pointer, and with queues of its own. It calls nothing of the program's,
-/// so any thread may run it.
-pub trait Guest: Any + Send {
-    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation>;
-
-    fn access_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
-
-    /// The peer has failed, or has said goodbye.
-    fn peer_gone(&mut self, peer: PeerId);
-
-    fn has_work(&self) -> bool;
-
-    /// Whether an answer found no room in the last `work`.
-    fn owes(&self) -> bool;
-
-    /// Does what it can now, and returns how much that was.
-    fn work(&mut self, wire: &mut dyn Wire) -> usize;
-
-    /// The peers whose death would leave it waiting.
-    fn awaited(&self) -> Vec<PeerId>;
-
-    fn hang_report(&self, peers: &mut Peers) -> String;
-
-    fn counters(&self, report: &mut dyn FnMut(&'static str, u64));
-}
-
-/// The fabric as its guest sees it. Methods mean what those of the same name do in [`Fabric`] and [`Transport`].
-pub trait Wire {
-    fn peers(&mut self) -> &mut Peers;
-
-    /// False if that would take a connection, on a thread that may not look addresses up.
-    fn may_use(&self, peer: PeerId) -> bool;
-
-    fn lane(&mut self, to: PeerId) -> Option<Lane>;
-
-    fn pace(&mut self, to: PeerId) -> Pace;
-
-    fn send_with(&mut self, to: PeerId, len: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<(), SendError>;
-
-    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError>;
-
-    fn notify(&mut self, to: PeerId, frame: &[u8]);
-
-    fn admit_neighbours(&mut self) -> Option<String>;
-
-    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory>;
-
-    /// Whether the peer's lane is on the transport that has the window memory.
-    fn is_on_card(&mut self, peer: PeerId) -> bool;
-
-    /// Lets the window memory reach the peer, wherever its lane is, and says whether it could.
-    fn connect_card(&mut self, peer: PeerId) -> bool;
 }
 
 impl<T: Transport> Wire for Fabric<T> {

@@ -1,15 +1,19 @@
 //! What the fabric keeps for each peer that it has dealt with. Others cost nothing.
+//!
+//! The guest is kept here too, since it takes frames while a transport is lending them.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
 use std::hash::BuildHasher;
 use std::num::NonZeroU8;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
-use rustmx_transport::{Lane, PeerId, PeerName, Unreachable};
+use rustmx_transport::{
+    Lane, Pace, PeerId, PeerName, Polling, ReadFailed, ReadToken, SendError, Unreachable, WindowMemory,
+};
 
 use crate::backlog::{Backlog, Queue, Ticket};
-use crate::guest::Guest;
 
 /// Finds out about peers on first use, so that start-up does nothing for those never used.
 pub trait Directory: Send {
@@ -18,6 +22,60 @@ pub trait Directory: Send {
 
     /// The peer as users know it: "rank 3 on node17".
     fn describe(&mut self, name: PeerName) -> String;
+}
+
+/// Like a [`Client`](crate::Client), but behind a pointer, and with queues of its own. It calls nothing of the program's,
+/// so any thread may run it.
+pub trait Guest: Any + Send {
+    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, &'static str>;
+
+    fn access_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
+
+    /// The peer has failed, or has said goodbye.
+    fn peer_gone(&mut self, peer: PeerId);
+
+    fn has_work(&self) -> bool;
+
+    /// Whether an answer found no room in the last `work`.
+    fn owes(&self) -> bool;
+
+    /// Does what it can now, and returns how much that was.
+    fn work(&mut self, wire: &mut dyn Wire) -> usize;
+
+    /// The peers whose death would leave it waiting.
+    fn awaited(&self) -> Vec<PeerId>;
+
+    fn hang_report(&self, peers: &mut Peers) -> String;
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64));
+}
+
+/// The fabric as its guest sees it. Methods mean what those of the same name do in the fabric and its transports.
+pub trait Wire {
+    fn peers(&mut self) -> &mut Peers;
+
+    /// False if that would take a connection, on a thread that may not look addresses up.
+    fn may_use(&self, peer: PeerId) -> bool;
+
+    fn lane(&mut self, to: PeerId) -> Option<Lane>;
+
+    fn pace(&mut self, to: PeerId) -> Pace;
+
+    fn send_with(&mut self, to: PeerId, len: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<(), SendError>;
+
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError>;
+
+    fn notify(&mut self, to: PeerId, frame: &[u8]);
+
+    fn admit_neighbours(&mut self) -> Option<String>;
+
+    fn window_memory(&mut self) -> Option<&mut dyn WindowMemory>;
+
+    /// Whether the peer's lane is on the transport that has the window memory.
+    fn is_on_card(&mut self, peer: PeerId) -> bool;
+
+    /// Lets the window memory reach the peer, wherever its lane is, and says whether it could.
+    fn connect_card(&mut self, peer: PeerId) -> bool;
 }
 
 /// It only ever gets worse.

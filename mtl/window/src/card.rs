@@ -5,38 +5,18 @@ use rustmx_fabric::Wire;
 use rustmx_transport::{Access, Atomic, AtomicOperation, Atomics, ReadFailed, ReadToken, Region};
 
 use crate::action::Action;
+use crate::common::Common;
 use crate::error::Error;
-use crate::guest::{Counter, Ledger};
+use crate::ledger::{Counter, Errand, Ledger};
 use crate::link::Link;
-use crate::origin::{MOST_SEGMENTS, Way};
+use crate::operation::{MOST_SEGMENTS, Way};
+use crate::origin::{CardAtomic, WORD};
 use crate::reduce::{Element, Operator};
 use crate::shape::{Entry, LONGEST_PIECE, Shape};
-use crate::window::Common;
 
 /// A request to the card for each block pays only if they are few, or at least this long on average.
 const FEW_BLOCKS: usize = 64;
 const LONG_BLOCK: usize = 1024;
-/// The widest integer that a card changes at once.
-pub const WORD: usize = 8;
-
-/// An access that the card has in hand.
-#[derive(Clone, Copy)]
-pub struct Errand {
-    pub window: u32,
-    pub rank: u32,
-    pub serial: u64,
-}
-
-/// The one atomic that is under way to a target. That keeps them in order, though some take several tries.
-#[derive(Default)]
-pub struct CardAtomic {
-    /// Where the card puts what it has found.
-    found: Box<[u8; WORD]>,
-    offset: usize,
-    packed: std::ops::Range<usize>,
-    /// For an operator that the card lacks: the word that we took to be there when we worked out the new one.
-    guess: Option<u64>,
-}
 
 pub fn suits_card(shape: &Shape) -> bool {
     let (mut passes, mut blocks, mut bytes) = (vec![1usize], 0usize, 0usize);
@@ -81,7 +61,7 @@ impl Link {
     /// Gives the card a put's or a get's next piece.
     pub fn start_on_card(&mut self, serial: u64, common: &Common, wire: &mut dyn Wire, ledger: &mut Ledger) {
         let piece = self.origin.operation(serial).cut(serial, LONGEST_PIECE, MOST_SEGMENTS);
-        let mut position = piece.packed().start;
+        let mut position = piece.packed.start;
         for (offset, len) in piece.segments.iter().flat_map(|segment| segment.blocks().map(|at| (at, segment.len()))) {
             let (operation, range) = (&self.origin.operation(serial).operation, position..position + len);
             let access = match piece.action {
@@ -103,7 +83,7 @@ impl Link {
     pub fn start_atomic(&mut self, serial: u64, common: &Common, wire: &mut dyn Wire, ledger: &mut Ledger) {
         let pending = self.origin.operation(serial);
         let piece = pending.cut(serial, 1, 1);
-        let (packed, offset) = (piece.packed(), piece.segments[0].blocks().next().expect("a piece has a block"));
+        let (packed, offset) = (piece.packed.clone(), piece.segments[0].blocks().next().expect("a piece has a block"));
         if piece.segments[0].len() != packed.len() || offset % WORD + packed.len() > WORD {
             let cause = "under the hint acc_single_intrinsic, each element of an accumulate must lie within an aligned \
                          8-byte word; create the window without that hint";

@@ -6,38 +6,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use rustmx_transport::{Atomics, MAX_KEY_LEN, PeerName, Region, RemoteKey};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::card::WORD;
+use crate::common::{Common, Member};
 use crate::error::Error;
 use crate::handle::{Handle, Host};
 use crate::node::Node;
 use crate::on_gpu::GpuRegion;
-use crate::reduce::ForeignReducer;
-use crate::window::{Common, Member, Window};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flavor {
-    /// Over the program's own memory.
-    Created,
-    Allocated,
-    Dynamic,
-}
-
-/// This rank's part of a new window.
-pub struct Specification {
-    pub flavor: Flavor,
-    pub rank: u32,
-    pub ranks: usize,
-    pub name: PeerName,
-    /// Only of a created window.
-    pub base: usize,
-    pub size: usize,
-    pub unit: u32,
-    /// The program has given the hint `acc_single_intrinsic`.
-    pub single_intrinsic: bool,
-    /// A thread of ours may serve the window, and it cannot connect to peers.
-    pub connects_now: bool,
-    pub foreign: ForeignReducer,
-}
+use crate::origin::WORD;
+use crate::specification::{Flavor, Specification};
+use crate::window::Window;
 
 /// The three things that ranks tell each other, in turn.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

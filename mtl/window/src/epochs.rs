@@ -4,11 +4,12 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use rustmx_fabric::Wire;
 
+use crate::access::Access;
 use crate::control::Claimant;
-use crate::create::Flavor;
 use crate::error::Error;
 use crate::handle::{Handle, Host};
-use crate::link::Link;
+use crate::link::{Holding, Link};
+use crate::specification::Flavor;
 use crate::window::Window;
 use crate::wire::Signal;
 
@@ -17,95 +18,6 @@ pub struct Lock {
     pub exclusive: bool,
     /// The program vouches that nobody holds or wants one that conflicts.
     pub unchecked: bool,
-}
-
-/// Our hold on one rank's lock.
-pub enum Holding {
-    None,
-    Unchecked,
-    /// We take a neighbour's ourselves.
-    Trying(Claimant),
-    Taken {
-        exclusive: bool,
-    },
-    /// Any other rank takes it for us.
-    Asked,
-    Granted,
-}
-
-/// The ranks that this one may reach just now.
-#[derive(Default, PartialEq, Eq)]
-enum Access {
-    #[default]
-    Nobody,
-    /// A fence may have opened an epoch. Only an operation shows that it has.
-    AfterFence,
-    Fenced,
-    /// In order.
-    Started(Vec<u32>),
-    /// So many ranks are locked, one by one.
-    Locked(usize),
-    AllLocked {
-        unchecked: bool,
-    },
-}
-
-#[derive(Default)]
-pub struct Epochs {
-    access: Access,
-    /// The group of `MPI_Win_post`, less those whose epochs are over.
-    exposed_to: Option<Vec<u32>>,
-    /// The ranks that `MPI_Win_start` still waits for.
-    unposted: Vec<u32>,
-}
-
-impl Epochs {
-    #[inline]
-    pub fn admit(&mut self, rank: u32, link: Option<&Link>) -> Result<(), Error> {
-        let is_open = match &self.access {
-            Access::Nobody => false,
-            Access::AfterFence => {
-                self.access = Access::Fenced;
-                true
-            }
-            Access::Fenced | Access::AllLocked { .. } => true,
-            Access::Started(ranks) => ranks.binary_search(&rank).is_ok(),
-            Access::Locked(_) => link.is_some_and(|link| !matches!(link.holding, Holding::None)),
-        };
-        let cause = "no epoch is open for that target; call MPI_Win_lock, MPI_Win_fence or MPI_Win_start first";
-        if is_open { Ok(()) } else { Err(Error::Sync(cause)) }
-    }
-
-    fn check_closed(&self) -> Result<(), Error> {
-        Err(Error::Sync(match self.access {
-            Access::Nobody | Access::AfterFence => return Ok(()),
-            Access::Fenced => "operations have followed the last fence; end their epoch with MPI_Win_fence first",
-            Access::Started(_) => "an epoch has been started; end it with MPI_Win_complete first",
-            Access::Locked(_) => "a rank is locked; call MPI_Win_unlock first",
-            Access::AllLocked { .. } => "all ranks are locked; call MPI_Win_unlock_all first",
-        }))
-    }
-
-    fn check_unexposed(&self) -> Result<(), Error> {
-        let cause = "the window has been posted; end that epoch with MPI_Win_wait first";
-        if self.exposed_to.is_none() { Ok(()) } else { Err(Error::Sync(cause)) }
-    }
-
-    /// Before a window is freed.
-    pub fn check_idle(&self) -> Result<(), Error> {
-        self.check_closed().and(self.check_unexposed())
-    }
-
-    pub fn describe(&self) -> String {
-        let access = match &self.access {
-            Access::Nobody => "in no access epoch".into(),
-            Access::AfterFence | Access::Fenced => "after MPI_Win_fence".into(),
-            Access::Started(ranks) => format!("after MPI_Win_start for {} ranks", ranks.len()),
-            Access::Locked(ranks) => format!("after MPI_Win_lock on {ranks} ranks"),
-            Access::AllLocked { .. } => "after MPI_Win_lock_all".to_string(),
-        };
-        access + if self.exposed_to.is_some() { " and after MPI_Win_post" } else { "" }
-    }
 }
 
 impl Window {
@@ -239,7 +151,7 @@ impl<H: Host> Handle<H> {
             window.epochs.access = Access::Started(ranks);
             Ok(())
         })?;
-        self.wait(|window, wire| {
+        self.wait(|window, wire, _| {
             let mut unposted = std::mem::take(&mut window.epochs.unposted);
             let result = window.collect(wire, &mut unposted, |link| &mut link.posts);
             window.epochs.unposted = unposted;
@@ -266,11 +178,11 @@ impl<H: Host> Handle<H> {
 
     /// Ends the epoch of `post` if every origin has completed its own.
     pub fn test(&mut self) -> Result<bool, Error> {
-        self.wait(|window, wire| Some(window.test(wire)))
+        self.wait(|window, wire, _| Some(window.test(wire)))
     }
 
     pub fn wait_for_origins(&mut self) -> Result<(), Error> {
-        self.wait(|window, wire| window.test(wire).map(|is_over| is_over.then_some(())).transpose())
+        self.wait(|window, wire, _| window.test(wire).map(|is_over| is_over.then_some(())).transpose())
     }
 
     pub fn lock(&mut self, rank: u32, lock: Lock) -> Result<(), Error> {
@@ -286,7 +198,7 @@ impl<H: Host> Handle<H> {
             window.ask_for_lock(wire, rank, lock);
             Ok(())
         })?;
-        let result = self.wait(|window, wire| window.try_lock(wire, rank));
+        let result = self.wait(|window, wire, _| window.try_lock(wire, rank));
         result.inspect_err(|_| self.end_lock(rank))
     }
 
@@ -319,7 +231,7 @@ impl<H: Host> Handle<H> {
             Ok(ranks)
         })?;
         // A rank that has been lost fails the operations on it, and the rest of the window still works.
-        self.wait(|window, wire| {
+        self.wait(|window, wire, _| {
             waiting.retain(|&rank| window.try_lock(wire, rank).is_none());
             waiting.is_empty().then_some(Ok(()))
         })

@@ -1,66 +1,12 @@
 //! A process's windows, as the fabric sees them.
 
-use std::collections::VecDeque;
-
 use hashbrown::HashMap;
 use rustmx_fabric::{Guest, Peers, Violation, Wire, section};
 use rustmx_transport::{PeerId, Polling, ReadFailed, ReadToken};
-use slab::Slab;
 
-use crate::card::Errand;
-use crate::link::Link;
+use crate::ledger::{COUNTERS, Errand, Ledger};
 use crate::window::Window;
 use crate::wire::{self, Frame};
-
-/// In the order of `Counter`.
-pub const COUNTERS: [&str; 8] = [
-    "window_puts",
-    "window_gets",
-    "window_accumulates",
-    "window_bytes",
-    "window_mapped_operations",
-    "window_frames",
-    "window_kernel_copies",
-    "window_card_accesses",
-];
-
-#[derive(Clone, Copy)]
-pub enum Counter {
-    Puts,
-    Gets,
-    Accumulates,
-    Bytes,
-    Mapped,
-    Frames,
-    KernelCopies,
-    CardAccesses,
-}
-
-/// What all links write to.
-#[derive(Default)]
-pub struct Ledger {
-    /// The tickets of operations that no longer need their buffers, each with whether all has gone well.
-    pub released: VecDeque<(u64, bool)>,
-    /// By token.
-    pub errands: Slab<Errand>,
-    pub counters: [u64; COUNTERS.len()],
-    /// The window and rank of each link that has work to do.
-    busy: Vec<(u32, u32)>,
-}
-
-impl Ledger {
-    pub fn count(&mut self, counter: Counter) {
-        self.counters[counter as usize] += 1;
-    }
-
-    #[inline]
-    pub fn list(&mut self, window: u32, link: &mut Link) {
-        if !link.is_listed && link.has_work() {
-            link.is_listed = true;
-            self.busy.push((window, link.rank));
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Windows {
@@ -104,7 +50,7 @@ impl Guest for Windows {
             Frame::Reply { request, answer, result } => link.on_reply(request, answer, result, &mut self.ledger)?,
             Frame::Signal(signal) => link.on_signal(common, signal)?,
         }
-        self.ledger.list(id, link);
+        link.enlist(id, &mut self.ledger);
         Ok(if is_alone || (is_reply && link.origin.operations.is_empty()) { Polling::Stop } else { Polling::Continue })
     }
 
@@ -136,7 +82,7 @@ impl Guest for Windows {
             let (common, link) =
                 self.windows.get_mut(&window).expect("it outlives its operations").link(wire.peers(), rank);
             link.on_access(serial, result, common, wire, ledger);
-            ledger.list(window, link);
+            link.enlist(window, ledger);
         }
         let mut busy = std::mem::take(&mut ledger.busy);
         self.owes = false;

@@ -8,39 +8,31 @@ use smallvec::SmallVec;
 
 use crate::action::Action;
 use crate::card::suits_card;
-use crate::create::Flavor;
 use crate::error::Error;
-use crate::guest::{Counter, Ledger, Windows};
-use crate::lent::Lent;
+use crate::guest::Windows;
+use crate::ledger::{Counter, Ledger};
 use crate::on_gpu::GpuRegion;
-use crate::origin::{Pending, Way};
-use crate::shape::Shape;
+use crate::operation::{Operation, Pending, Way};
+use crate::specification::Flavor;
 use crate::window::Window;
 
 /// Operations that may wait for one target before a further one waits for room.
 const MOST_PENDING: usize = 16 << 10;
 
+/// Polls that may find nothing before a wait looks at what no frame tells: the clock, and the words in shared memory.
+const IDLE_POLLS: u32 = 8;
+
 /// Whoever keeps the fabric. Nothing is borrowed between its calls, so several threads may use one window.
 pub trait Host {
     fn with<R>(&mut self, work: impl FnOnce(&mut Windows, &mut dyn Wire) -> R) -> R;
 
-    /// Makes progress.
-    fn poll(&mut self);
+    /// Makes progress, and says false only if nothing has happened.
+    fn poll(&mut self) -> bool;
 
     /// Among the window's ranks. `all` has room for as many bytes from each.
     fn all_gather(&mut self, ours: &[u8], all: &mut [u8]) -> Result<(), Error>;
 
     fn barrier(&mut self) -> Result<(), Error>;
-}
-
-pub struct Operation {
-    pub action: Action,
-    pub shape: Shape,
-    /// Packed, and as long as the action says for that shape.
-    pub data: Lent,
-    pub result: Lent,
-    /// Unless it is zero, [`Windows::next_released`] gives it back. That is so only if the operation has been accepted.
-    pub ticket: u64,
 }
 
 pub struct Handle<H> {
@@ -79,6 +71,10 @@ impl Window {
                 ))
             });
         }
+        // First, so that all else is done while the frame is on its way.
+        let is_sent = self.links[rank as usize]
+            .as_deref_mut()
+            .is_some_and(|link| link.send_at_once(&operation, low as isize, wire));
         ledger.count(match action {
             Action::Put => Counter::Puts,
             Action::Get => Counter::Gets,
@@ -89,7 +85,12 @@ impl Window {
         let (is_empty, is_scattered, is_atomic) = (shape.len == 0, !shape.entries.is_empty(), action.is_atomic());
         let mut pending =
             Pending::new(operation, start as isize, if is_for_card { Way::CardAtomics } else { Way::Frames });
-        if is_empty {
+        if is_sent {
+            let (common, link) = self.link(wire.peers(), rank);
+            link.note_sent(pending, ledger);
+            link.enlist(common.id, ledger);
+            return Ok(link.origin.operations.len() < MOST_PENDING);
+        } else if is_empty {
             pending.release(ledger);
             return Ok(true);
         } else if let Some((memory, control)) = common.mapped(rank).zip(common.control(rank)).filter(|_| !is_for_card) {
@@ -111,9 +112,9 @@ impl Window {
         {
             pending.way = Way::Card;
         }
-        link.origin.operations.push_back(pending);
+        link.origin.push(pending);
         link.pump(common, wire, ledger);
-        ledger.list(common.id, link);
+        link.enlist(common.id, ledger);
         Ok(link.origin.operations.len() < MOST_PENDING)
     }
 
@@ -133,12 +134,13 @@ impl<H: Host> Handle<H> {
     }
 
     /// Makes progress until `ready` gives something, and at least once: programs spin on these calls.
-    pub(crate) fn wait<R>(&mut self, mut ready: impl FnMut(&mut Window, &mut dyn Wire) -> Option<R>) -> R {
+    pub(crate) fn wait<R>(&mut self, mut ready: impl FnMut(&mut Window, &mut dyn Wire, &mut Ledger) -> Option<R>) -> R {
+        self.host.poll();
         loop {
-            self.host.poll();
-            if let Some(result) = self.with(|window, wire, _| ready(window, wire)) {
+            if let Some(result) = self.with(&mut ready) {
                 return result;
             }
+            (0..IDLE_POLLS).any(|_| self.host.poll());
         }
     }
 
@@ -154,8 +156,10 @@ impl<H: Host> Handle<H> {
             )));
         }
         if !self.with(|window, wire, ledger| window.issue(rank, place, operation, wire, ledger))? {
-            self.wait(|window, wire| {
-                (window.link(wire.peers(), rank).1.origin.operations.len() < MOST_PENDING / 2).then_some(())
+            self.wait(|window, wire, ledger| {
+                let (common, link) = window.link(wire.peers(), rank);
+                link.hurry(common, wire, ledger);
+                (link.origin.operations.len() < MOST_PENDING / 2).then_some(())
             });
         }
         Ok(())
@@ -167,11 +171,15 @@ impl<H: Host> Handle<H> {
         if marks.is_empty() {
             self.host.poll();
         } else {
-            self.wait(|window, wire| {
+            self.wait(|window, wire, ledger| {
                 while let Some(&(rank, mark)) = marks.last() {
-                    let origin = &mut window.link(wire.peers(), rank).1.origin;
-                    origin.has_finished(mark, locally).then(|| marks.pop())?;
-                    if let Some(error) = origin.error.take().filter(|_| result.is_ok()) {
+                    let (common, link) = window.link(wire.peers(), rank);
+                    if !link.origin.has_finished(mark, locally) {
+                        link.hurry(common, wire, ledger);
+                        return None;
+                    }
+                    marks.pop();
+                    if let Some(error) = link.origin.error.take().filter(|_| result.is_ok()) {
                         result = Err(error);
                     }
                 }

@@ -1,19 +1,20 @@
 //! All that passes between this rank and one other, for one window.
 
+use std::collections::VecDeque;
+
 use rustmx_fabric::{Peers, Violation, Wire};
 use rustmx_transport::PeerId;
+use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
+use crate::common::Common;
 use crate::control::Claimant;
-use crate::create::Flavor;
-use crate::epochs::Holding;
 use crate::error::Error;
-use crate::guest::Ledger;
+use crate::ledger::Ledger;
 use crate::neighbour::Neighbour;
-use crate::origin::Origin;
-use crate::rescue::Rescue;
-use crate::target::Target;
-use crate::window::Common;
+use crate::origin::{Origin, Rescue};
+use crate::shape::Segments;
+use crate::specification::Flavor;
 use crate::wire::{Route, Signal};
 
 pub struct Link {
@@ -36,6 +37,42 @@ pub struct Link {
     pub is_lost: bool,
     /// It is on the list of links with work to do.
     pub is_listed: bool,
+}
+
+/// Our hold on one rank's lock.
+pub enum Holding {
+    None,
+    Unchecked,
+    /// We take a neighbour's ourselves.
+    Trying(Claimant),
+    Taken {
+        exclusive: bool,
+    },
+    /// Any other rank takes it for us.
+    Asked,
+    Granted,
+}
+
+pub enum Reply {
+    /// Read when there is room, straight into the frame.
+    Get(Segments, usize),
+    /// With how much has gone.
+    Result(SmallVec<[u8; 16]>, usize),
+    Refused,
+}
+
+#[derive(Default)]
+pub struct Target {
+    /// Requests that have come, and those of which the origin has been told.
+    pub requests: u64,
+    pub answered: u64,
+    pub replies: VecDeque<(u64, Reply)>,
+}
+
+impl Target {
+    pub fn has_work(&self) -> bool {
+        self.answered < self.requests
+    }
 }
 
 impl Link {
@@ -109,6 +146,14 @@ impl Link {
 
     pub fn has_work(&self) -> bool {
         self.target.has_work() || self.claimant.is_some() || self.origin.has_work()
+    }
+
+    #[inline]
+    pub fn enlist(&mut self, window: u32, ledger: &mut Ledger) {
+        if !self.is_listed && self.has_work() {
+            self.is_listed = true;
+            ledger.busy.push((window, self.rank));
+        }
     }
 
     /// Its lock goes with it, so that the other ranks can go on.

@@ -6,48 +6,20 @@
 use std::time::{Duration, Instant};
 
 use rustmx_fabric::Wire;
-use rustmx_transport::{Lane, Reads};
 
 use crate::action::Action;
-use crate::create::Flavor;
+use crate::common::Common;
 use crate::error::Error;
-use crate::guest::{Counter, Ledger};
+use crate::ledger::{Counter, Ledger};
 use crate::link::Link;
 use crate::memory::Fault;
-use crate::neighbour::Neighbour;
-use crate::origin::{Piece, Way};
-use crate::window::Common;
+use crate::operation::{Piece, Way};
+use crate::specification::Flavor;
 
 /// Several round trips, and the time for a few long pieces.
 const STALL: Duration = Duration::from_micros(10);
-/// Polls between looks at the clock, so that a prompt answer meets none.
-const POLLS: u8 = 16;
-
-pub struct Rescue {
-    seat: usize,
-    neighbour: Neighbour,
-    /// It has yet to answer the frames that were taken back.
-    is_away: bool,
-    polls: u8,
-    /// Since when it has taken no frame, and how many it had taken then.
-    stalled: Option<(Instant, u64)>,
-}
-
-impl Rescue {
-    pub fn new(seat: usize, neighbour: Neighbour) -> Self {
-        Self { seat, neighbour, is_away: false, polls: 0, stalled: None }
-    }
-
-    /// Where ranks share cores, a frame would wait for the neighbour's turn.
-    pub fn is_away(&self, lane: &Lane) -> bool {
-        self.is_away || matches!(lane.reads, Reads::From(_))
-    }
-
-    pub fn note_answer(&mut self, is_latest: bool) {
-        (self.polls, self.stalled) = (0, None);
-        self.is_away &= !is_latest;
-    }
-}
+/// Calls between looks at the clock, so that a prompt answer meets none.
+const POLLS: u8 = 8;
 
 impl Link {
     /// Whether the kernel lets us in. If not, only frames are used from now on.
@@ -55,7 +27,7 @@ impl Link {
         let Some(rescue) = &mut self.origin.rescue else { return false };
         if rescue.neighbour.approach(common.node.control(rescue.seat)).is_err() {
             tracing::info!(
-                "the kernel does not let us reach the window of its rank {}, so that rank must call MPI",
+                "rank {} of a window must call MPI to serve it, since we cannot reach its memory",
                 self.rank
             );
             self.origin.rescue = None;
@@ -91,6 +63,12 @@ impl Link {
         true
     }
 
+    /// For a call that waits for the link's operations.
+    pub fn hurry(&mut self, common: &Common, wire: &mut dyn Wire, ledger: &mut Ledger) {
+        self.rescue_if_stalled(common, wire, ledger);
+        self.enlist(common.id, ledger);
+    }
+
     /// Returns how many pieces it has taken over.
     pub fn rescue_if_stalled(&mut self, common: &Common, wire: &mut dyn Wire, ledger: &mut Ledger) -> usize {
         let origin = &mut self.origin;
@@ -113,6 +91,7 @@ impl Link {
         if !self.approach(common) || !turn.take_back(taken, sent) {
             return 0;
         }
+        self.origin.takes_frames = false;
         let mut rescued = 0;
         for (index, request) in (self.origin.oldest..sent).enumerate() {
             let piece = &self.origin.requests[index];

@@ -1,42 +1,18 @@
 //! Carries out another rank's requests, and answers them.
 
-use std::collections::VecDeque;
-
 use rustmx_fabric::Wire;
 use rustmx_memory::copy_short;
 use rustmx_transport::{Lane, SendError};
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 use zerocopy::IntoBytes;
 
 use crate::action::Action;
-use crate::create::Flavor;
-use crate::link::Link;
+use crate::common::Common;
+use crate::link::{Link, Reply};
 use crate::memory::Work;
-use crate::shape::{Segment, Segments};
-use crate::window::Common;
+use crate::shape::Segment;
+use crate::specification::Flavor;
 use crate::wire::{Answer, Header};
-
-enum Reply {
-    /// Read when there is room, straight into the frame.
-    Get(Segments, usize),
-    /// With how much has gone.
-    Result(SmallVec<[u8; 16]>, usize),
-    Refused,
-}
-
-#[derive(Default)]
-pub struct Target {
-    /// Requests that have come, and those of which the origin has been told.
-    requests: u64,
-    answered: u64,
-    replies: VecDeque<(u64, Reply)>,
-}
-
-impl Target {
-    pub fn has_work(&self) -> bool {
-        self.answered < self.requests
-    }
-}
 
 impl Link {
     #[inline]

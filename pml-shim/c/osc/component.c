@@ -25,10 +25,12 @@ int osc_error(ompi_win_t *win, RustmxVerdict verdict)
     }
 }
 
-static void poll_once(void)
+static bool poll_once(void)
 {
+    if (!opal_using_threads() && --pml_own_polls > 0) return rustmx_progress() > 0;
     if (opal_using_threads()) opal_progress();
-    else pml_poll();
+    else pml_poll_all();
+    return true;
 }
 
 static int all_gather(void *communicator, const uint8_t *ours, size_t len, uint8_t *all)
