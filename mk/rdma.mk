@@ -2,6 +2,8 @@
 
 test-rdma: setup-tests component
 	tests/on-card model
+	tests/on-card offloads
+	tests/operators/run offloads
 
 test-lab: setup-lab component
 	tests/lab/transports

@@ -1,12 +1,15 @@
 //! `rustmx check`.
 
 mod batch;
+mod trials;
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustmx_rdma::Feature;
 
 pub use batch::{Batch, Way};
+use trials::{LEAST_MAX_SIZE, TRIALS, Trial};
 
 use crate::open_mpi::Build;
 use crate::output::{self, print, size};
@@ -94,12 +97,38 @@ impl<'a> Check<'a> {
                 partners.sort_by_key(|partner| (*partner != port, covered[other].contains(partner)));
                 let lanes =
                     partners.into_iter().map(|partner| if side == 0 { [port, partner] } else { [partner, port] });
-                let (lane, result) = self.first_that_connects(transport, lanes.collect())?;
-                self.record(transport, lane, result)?;
+                let (lane, result) = self.first_that_connects(transport, lanes.collect(), None)?;
+                let passed = result.is_ok();
+                self.record(transport, lane, self.standing_feature(transport, lane), result)?;
+                for trial in TRIALS.iter().filter(|_| passed) {
+                    self.try_feature(transport, lane, trial)?;
+                }
                 covered.iter_mut().zip(lane).for_each(|(covered, port)| covered.push(port));
             }
         }
         Ok(())
+    }
+
+    fn both_have(&self, lane: [Port; 2], feature: Feature) -> bool {
+        self.nodes.iter().zip(lane).all(|(node, port)| node.has(port, feature))
+    }
+
+    /// The one that the lane uses unasked, unless a setting may have given its packets a GRH.
+    fn standing_feature(&self, transport: &str, lane: [Port; 2]) -> Option<Feature> {
+        let is_local = ["gid_index", "traffic_class"].iter().all(|&name| !self.choices.0.contains_key(name));
+        let is_addressed = ["dc_mlx5", "ud_mlx5"].contains(&transport);
+        Some(Feature::CompactAvs).filter(|&feature| is_local && is_addressed && self.both_have(lane, feature))
+    }
+
+    /// A setting that the user has given stands.
+    fn try_feature(&mut self, transport: &'static str, lane: [Port<'a>; 2], trial: &Trial) -> Result<()> {
+        let is_open = !self.choices.0.contains_key(trial.setting.0) && !self.options.pair.gpu;
+        let suits = trial.transports.contains(&transport) && self.options.max_size >= LEAST_MAX_SIZE;
+        if !(is_open && suits && self.both_have(lane, trial.feature)) {
+            return Ok(());
+        }
+        let (_, result) = self.first_that_connects(transport, vec![lane], Some(trial))?;
+        self.record(transport, lane, Some(trial.feature), result)
     }
 
     /// Returns the lane that was tried, and its verdict.
@@ -107,11 +136,12 @@ impl<'a> Check<'a> {
         &mut self,
         transport: &str,
         lanes: Vec<[Port<'a>; 2]>,
+        trial: Option<&Trial>,
     ) -> Result<([Port<'a>; 2], Result<()>)> {
         let mut refusal = None;
         for &lane in &lanes {
             let mut pair = self.pair.take().map_or_else(|| Pair::start(&self.options.pair), Ok)?;
-            let result = self.try_lane(&mut pair, transport, lane);
+            let result = self.try_lane(&mut pair, transport, lane, trial);
             self.warnings.append(&mut pair.warnings);
             self.pair = result.is_ok().then_some(pair);
             match result {
@@ -123,19 +153,41 @@ impl<'a> Check<'a> {
     }
 
     /// The inner error says why the two ports do not reach each other.
-    fn try_lane(&self, pair: &mut Pair, transport: &str, lane: [Port; 2]) -> Result<Result<(), String>> {
+    fn try_lane(
+        &self,
+        pair: &mut Pair,
+        transport: &str,
+        lane: [Port; 2],
+        trial: Option<&Trial>,
+    ) -> Result<Result<(), String>> {
         let peers = if transport == "self" { [0, 1] } else { [1, 0] };
-        let connected = pair.connect(lane.map(|port| self.choices.only(transport, port)), peers)?;
+        let choices = match trial {
+            Some(&Trial { setting: (name, value), feature: Feature::TagMatching, .. }) => {
+                // A tag list takes only pinned memory.
+                self.choices.with(name, value).with("registration", "auto")
+            }
+            Some(&Trial { setting: (name, value), .. }) => self.choices.with(name, value),
+            None => self.choices.clone(),
+        };
+        let connected = pair.connect(lane.map(|port| choices.only(transport, port)), peers)?;
         if connected.is_ok() {
             self.batches.iter().try_for_each(|&batch| pair.tell(Order::Exchange(batch)).context(batch))?;
+            trial.into_iter().try_for_each(|trial| pair.tell(Order::ExpectCount(trial.counter.into())))?;
         }
         pair.tell(Order::Close).context("closing")?;
         Ok(connected.map(drop))
     }
 
-    fn record(&mut self, transport: &'static str, lane: [Port; 2], verdict: Result<()>) -> Result<()> {
+    fn record(
+        &mut self,
+        transport: &'static str,
+        lane: [Port; 2],
+        with: Option<Feature>,
+        verdict: Result<()>,
+    ) -> Result<()> {
         self.tried.push(transport);
         let ports = lane[0].zip(lane[1]).map(|(ours, theirs)| format!(" from {ours} to {theirs}")).unwrap_or_default();
+        let ports = with.map_or(ports.clone(), |feature| format!("{ports}, with {feature}"));
         match verdict {
             Ok(()) => print(format_args!("  ok      {transport}{ports}")),
             Err(error) => self.fail(format_args!("{transport}{ports}: {error:#}")),

@@ -32,7 +32,7 @@ pub struct Options {
     pub timeout: Duration,
     /// Keep the messages in GPU memory
     #[arg(long)]
-    gpu: bool,
+    pub gpu: bool,
 }
 
 impl Options {

@@ -19,10 +19,16 @@ const LONGEST_LINE: u64 = 1 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
     Survey(Choices),
-    Open { choices: Choices, rank: u32, gpu: bool },
+    Open {
+        choices: Choices,
+        rank: u32,
+        gpu: bool,
+    },
     Connect(Vec<u8>),
     Exchange(Batch),
     Measure(Workload),
+    /// Fails unless the counter of this name has counted something.
+    ExpectCount(String),
     Close,
 }
 

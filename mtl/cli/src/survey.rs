@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use rustmx_fabric::{Place, Transports};
-use rustmx_rdma::Kind;
+use rustmx_rdma::{Feature, Kind};
 use rustmx_transport::{Lane, PeerId, PeerName, Transport as _};
 use serde::{Deserialize, Serialize};
 use tabwriter::Alignment;
@@ -36,6 +36,7 @@ pub struct Port {
     max_queue_pairs: u32,
     max_queue_depth: u32,
     max_read_bytes: u32,
+    features: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +79,7 @@ impl Node {
                 (Some(_), Err(why)) => add(None, Some(why.clone())),
                 (Some(kind), Ok(ports)) => ports.iter().for_each(|(port, named)| {
                     let problem = if *named {
-                        port.supports(kind).err().map(|why| why.to_string())
+                        port.supports(kind).and_then(|()| port.offers(&options.rdma)).err().map(|why| why.to_string())
                     } else {
                         Some(format!("{}: mtl_rustmx_devices leaves it out", port.name()))
                     };
@@ -104,6 +105,10 @@ impl Node {
         }
     }
 
+    pub fn has(&self, port: Option<&str>, feature: Feature) -> bool {
+        self.ports.iter().any(|ours| Some(&*ours.name) == port && ours.has(feature))
+    }
+
     /// All but its transports and warnings.
     pub fn describe(&self) -> String {
         let libraries = self.libraries.iter().map(|library| format!("  library\t{library}"));
@@ -126,16 +131,28 @@ impl Port {
             max_queue_pairs: limits.queue_pairs,
             max_queue_depth: limits.queue_depth,
             max_read_bytes: limits.message_bytes,
+            features: port.features().iter().map(Feature::to_string).collect(),
         }
+    }
+
+    fn has(&self, feature: Feature) -> bool {
+        self.features.contains(&feature.to_string())
     }
 
     fn row(&self) -> String {
         let Self { name, state, link_layer, mtu_bytes, max_queue_pairs, max_queue_depth, .. } = self;
         let rate = self.megabits_per_second.map(|rate| format!(", {} Gb/s", f64::from(rate) / 1e3)).unwrap_or_default();
+        let features = |has: bool| {
+            let names = Feature::ALL.into_iter().filter(|&one| self.has(one) == has).map(|one| one.to_string());
+            let names = names.collect::<Vec<_>>().join(", ");
+            if names.is_empty() { names } else { format!("\n\t{} {names}", if has { "has" } else { "lacks" }) }
+        };
         format!(
             "  {name}\t{state}, {link_layer}{rate}, MTU {mtu_bytes}; up to {max_queue_pairs} queue pairs of \
-             {max_queue_depth} requests, and {} a read",
-            size(self.max_read_bytes.into())
+             {max_queue_depth} requests, and {} a read{}{}",
+            size(self.max_read_bytes.into()),
+            features(true),
+            features(false),
         )
     }
 }

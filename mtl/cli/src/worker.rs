@@ -101,6 +101,10 @@ impl<M: Messenger> Open for End<M> {
             Order::Connect(address) => self.connect(&address).map(Reply::Connected),
             Order::Exchange(batch) => self.exchange(&batch).map(|()| Reply::Done),
             Order::Measure(workload) => self.measure(workload).map(Reply::Elapsed),
+            Order::ExpectCount(name) => {
+                let counted = self.endpoint.counters().iter().any(|counter| counter.0 == name && counter.1 > 0);
+                counted.then_some(Reply::Done).with_context(|| format!("it was never used: {name} is 0"))
+            }
             Order::Survey(_) | Order::Open { .. } | Order::Close => unreachable!("these need no open end"),
         }
     }

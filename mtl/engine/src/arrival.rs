@@ -30,9 +30,10 @@ impl<B: Buffer> State<B> {
 
     #[inline(never)]
     pub(crate) fn on_other(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation> {
+        let posted = |state: &mut Self, envelope| state.matcher.take_receive(envelope);
         match wire::parse(frame).ok_or("a malformed frame")? {
-            Frame::Begin(announcement, payload) => self.on_announcement(peers, from, announcement, false, payload)?,
-            Frame::Offer(announcement, key) => self.on_announcement(peers, from, announcement, true, key)?,
+            Frame::Begin(message, payload) => self.on_announcement(peers, from, message, false, payload, posted)?,
+            Frame::Offer(message, key) => self.on_announcement(peers, from, message, true, key, posted)?,
             // What these frames name went with the peer.
             _ if peers.health(from) >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
@@ -63,14 +64,16 @@ impl<B: Buffer> State<B> {
         Ok(())
     }
 
+    /// `take_receive` is not called if the message is refused.
     #[inline(always)]
-    fn on_announcement(
+    pub(crate) fn on_announcement(
         &mut self,
         peers: &Peers,
         from: PeerId,
         message: Announcement,
         offered: bool,
         bytes: &[u8],
+        take_receive: impl FnOnce(&mut Self, Envelope) -> Option<u32>,
     ) -> Result<(), Violation> {
         let interrupted = match self.flows.of(from).arriving.take() {
             Some(Arriving::Receive(_)) => true,
@@ -81,7 +84,7 @@ impl<B: Buffer> State<B> {
         if interrupted {
             return Err("a message inside another");
         }
-        match self.matcher.take_receive(message.envelope) {
+        match take_receive(self, message.envelope) {
             Some(slot) if !offered && bytes.len() == message.len => {
                 message.send.into_iter().for_each(|send| self.tell(from, Control::Done(send)));
                 // Not on the spot: the caller looks for answers that are owed when it takes a completion.

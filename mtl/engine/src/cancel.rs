@@ -7,16 +7,19 @@ use rustmx_transport::{PeerId, Transport};
 use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::operation::{Mode, Outcome, ReceiveId, SendId};
-use crate::records::Stage;
+use crate::records::{Receive, Stage};
 use crate::slab::Handle;
 use crate::state::State;
 use crate::wire::Control;
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
-    /// Completes the receive as cancelled, unless it has matched.
+    /// Completes the receive as cancelled, unless it has matched. If a card has it, that takes a later call of `progress`.
     pub fn cancel_receive(&mut self, receive: ReceiveId) {
         if let Some(receive) = Handle::from_bits(receive.0) {
             self.state.end_unmatched(receive, Outcome::Cancelled);
+            if self.state.offload.is_some() {
+                self.settle();
+            }
         }
     }
 
@@ -53,12 +56,19 @@ impl<B: Buffer> State<B> {
     pub(crate) fn end_unmatched(&mut self, handle: Handle, outcome: Outcome) {
         if let Some(receive) = self.receives.get_mut(handle).filter(|receive| receive.transfer.is_none()) {
             let pattern = receive.pattern;
-            self.matcher.remove_receive(pattern, handle.slot());
-            let buffer = self.receives.take(handle.slot()).buffer;
-            match outcome {
-                Outcome::Failed(peer) => self.complete_failed(buffer, pattern.context, pattern.tag, peer),
-                _ => self.complete(buffer, outcome),
+            if !self.end_on_card(handle, outcome) {
+                self.matcher.remove_receive(pattern, handle.slot());
+                self.finish_receive(handle.slot(), outcome);
             }
+        }
+    }
+
+    /// Ends a receive that has no transfer, and that neither the matcher nor a card has.
+    pub(crate) fn finish_receive(&mut self, slot: u32, outcome: Outcome) {
+        let Receive { buffer, pattern, .. } = self.receives.take(slot);
+        match outcome {
+            Outcome::Failed(peer) => self.complete_failed(buffer, pattern.context, pattern.tag, peer),
+            _ => self.complete(buffer, outcome),
         }
     }
 

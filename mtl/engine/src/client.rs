@@ -2,7 +2,9 @@
 
 use hashbrown::HashSet;
 use rustmx_fabric::{Client, Fabric, Look, Peers, Queue, Ticket, Violation};
-use rustmx_transport::{Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, Transport};
+use rustmx_transport::{
+    Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, TagEvent, Transport,
+};
 use zerocopy::IntoBytes;
 
 use crate::buffer::Buffer;
@@ -33,6 +35,10 @@ impl<B: Buffer> Client for State<B> {
 
     fn read_finished(&mut self, peers: &Peers, token: ReadToken, result: Result<(), ReadFailed>) {
         self.on_read(peers, Handle::from_bits(token.0).expect("a token of ours"), result);
+    }
+
+    fn tag_event(&mut self, peers: &Peers, from: PeerId, event: TagEvent, bytes: &[u8]) -> Result<(), Violation> {
+        self.on_tag_event(peers, from, event, bytes)
     }
 
     fn lane_changed(&mut self, peer: PeerId) {
@@ -69,6 +75,7 @@ impl<B: Buffer> Client for State<B> {
                 Deferred::Fetch(receive) => self.fetch(fabric, receive),
                 Deferred::Withdraw(reader, it) => fabric.transport.remote_memory().expect(EXPOSED).withdraw(reader, it),
                 Deferred::Revoke(reader, it) => fabric.transport.remote_memory().expect(EXPOSED).revoke(reader, it),
+                Deferred::TendOffload => self.tend_offload(fabric),
                 Deferred::Blame(context, tag, culprit) => self.blame(&mut fabric.peers, context, tag, culprit),
             }
         }

@@ -44,6 +44,7 @@ impl<B: Buffer> State<B> {
         if !self.groups.0.contains_key(&context) || self.broken.try_insert(context, culprit).is_err() {
             return false;
         }
+        self.is_wary = true;
         // Short sends would not notice, and a caller that retries a failed collective must meet an error.
         self.flows.0.iter_mut().for_each(|(_, flow)| flow.allowance = 0);
         self.fail_receives(|state, pattern| state.culprit(pattern.context, pattern.tag));

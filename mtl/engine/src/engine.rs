@@ -19,9 +19,10 @@ pub struct Engine<T: Transport, B: Buffer> {
 }
 
 impl<T: Transport, B: Buffer> Engine<T, B> {
-    pub fn new(transport: T, directory: Box<dyn Directory>, options: Options) -> Self {
+    pub fn new(mut transport: T, directory: Box<dyn Directory>, options: Options) -> Self {
+        let offload = transport.tag_offload().map(|_| Box::default());
         let fabric = Fabric::new(transport, directory, options.hang_report.is_some());
-        Self { fabric, state: State { options, ..State::default() } }
+        Self { fabric, state: State { options, is_wary: offload.is_some(), offload, ..State::default() } }
     }
 
     /// What other processes' directories must give for this one.

@@ -22,6 +22,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
 impl<B: Buffer> State<B> {
     pub(crate) fn abandon(&mut self, peers: &Peers, peer: PeerId) {
+        self.is_wary = true;
+        self.abandon_on_card(peer);
         let flow = self.flows.of(peer);
         (flow.allowance, flow.arriving) = (0, None);
         self.orphans.retain(|&(sender, _)| sender != peer);

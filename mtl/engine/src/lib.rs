@@ -16,6 +16,7 @@ mod flow;
 mod group;
 mod in_place;
 pub mod matching;
+mod offload;
 mod operation;
 mod outgoing;
 mod receive;

@@ -22,6 +22,9 @@ impl<B: Buffer> State<B> {
         lane: &Lane,
         alone: bool,
     ) -> Result<(), SendError> {
+        if self.offload.is_some() && self.launch_tagged(transport, handle, lane)? {
+            return Ok(());
+        }
         let only_send = self.sends.len() == 1;
         let send = self.sends.at(handle.slot()).1;
         let (to, len) = (send.peer, send.buffer.size());
@@ -116,12 +119,9 @@ impl Cut {
     }
 }
 
-fn offer<B: Buffer>(
-    transport: &mut impl Transport,
-    send: &mut Send<B>,
-    handle: Handle,
-    lane: &Lane,
-) -> Result<(), SendError> {
+/// Lets the receiver read the payload, if that is worth while, and returns the key.
+#[inline(always)]
+pub(crate) fn expose<'s, B: Buffer>(transport: &mut impl Transport, send: &'s mut Send<B>, lane: &Lane) -> &'s [u8] {
     let len = send.buffer.size();
     let readable = match lane.reads {
         Reads::Never => false,
@@ -136,13 +136,23 @@ fn offer<B: Buffer>(
         };
         send.exposed = exposed.map(Box::new);
     }
-    let key = send.exposed.as_ref().map_or(&[][..], |exposed| &exposed.1);
-    let header = LongHeader::offer(Announcement { envelope: send.envelope, len, send: Some(handle) });
+    send.exposed.as_ref().map_or(&[][..], |exposed| &exposed.1)
+}
+
+fn offer<B: Buffer>(
+    transport: &mut impl Transport,
+    send: &mut Send<B>,
+    handle: Handle,
+    lane: &Lane,
+) -> Result<(), SendError> {
+    let header =
+        LongHeader::offer(Announcement { envelope: send.envelope, len: send.buffer.size(), send: Some(handle) });
+    let (to, key) = (send.peer, expose(transport, send, lane));
     let fill = |body: &mut [u8]| {
         body.copy_from_slice(key);
         key.len()
     };
-    send_frame(transport, send.peer, header, key.len(), fill)
+    send_frame(transport, to, header, key.len(), fill)
 }
 
 /// Packs the send's next piece behind `header`.

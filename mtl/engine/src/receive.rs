@@ -15,7 +15,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Starts a receive. It never waits and never refuses: trouble comes as its outcome.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: B) -> ReceiveId {
-        if let Some(post) = self.state.matcher.poster(pattern).filter(|_| !self.fabric.peers.any_failure()) {
+        if let Some(post) = self.state.matcher.poster(pattern).filter(|_| !self.state.is_wary) {
             let receive = self.state.receives.insert(Receive { buffer, pattern, transfer: None });
             post(receive.slot());
             return ReceiveId(receive.bits());
@@ -32,13 +32,24 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
         let receive = self.state.receives.insert(Receive { buffer, pattern, transfer: None });
         self.state.matcher.add_receive(pattern, receive.slot());
+        if self.state.is_wary {
+            self.doom_or_offload(receive);
+        }
+        ReceiveId(receive.bits())
+    }
+
+    #[cold]
+    fn doom_or_offload(&mut self, receive: Handle) {
+        let pattern = self.state.receives.at(receive.slot()).1.pattern;
         if self.fabric.peers.any_failure()
             && let Some(peer) = self.state.failed_source(&self.fabric.peers, pattern)
         {
             self.state.end_unmatched(receive, Outcome::Failed(peer));
             self.settle();
+        } else if self.state.queue_for_card(receive) {
+            // A message that we have yet to see would keep the card from matching until our next call.
+            self.fabric.progress_aside(&mut self.state);
         }
-        ReceiveId(receive.bits())
     }
 
     /// The message that a receive would take now. It makes progress if none is queued.

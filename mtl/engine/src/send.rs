@@ -172,7 +172,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         let lane = fabric.lane(to).filter(|_| !doomed)?;
         let flow = state.flows.of(to);
         flow.counter_row = state.counters.row(lane.transport);
-        if state.broken.is_empty() && !lane.same_process && !fabric.peers.has_queue(to) {
+        let untagged = state.offload.is_none() || fabric.transport.takes_tags(to) == Ok(false);
+        if untagged && state.broken.is_empty() && !lane.same_process && !fabric.peers.has_queue(to) {
             let one_frame = lane.frame_limit as usize - size_of::<ShortHeader>();
             let limit = if flow.holds_us { ALWAYS_EAGER } else { lane.min_piece.min(lane.eager_limit) as usize };
             (flow.allowance, flow.short_limit) = (ALLOWANCE, limit.min(one_frame).try_into().unwrap_or(u16::MAX));

@@ -26,7 +26,8 @@ impl Handle {
         Self(NonZeroU64::new(u64::from(generation | 1) << 32 | u64::from(slot)).expect("an odd generation"))
     }
 
-    fn generation(self) -> u32 {
+    /// No other of the slab's last 2^31 tenants has it.
+    pub fn generation(self) -> u32 {
         (self.bits() >> 32) as u32
     }
 }

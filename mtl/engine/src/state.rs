@@ -11,6 +11,7 @@ use crate::counters::Counters;
 use crate::flow::Flows;
 use crate::group::Groups;
 use crate::matching::{Matcher, Pattern};
+use crate::offload::Offload;
 use crate::operation::{Completion, Outcome};
 use crate::records::{Message, Receive, Send};
 use crate::slab::{Handle, Slab};
@@ -76,6 +77,10 @@ pub struct State<B> {
     /// The fabric's count of polls when the last long send started.
     pub polls_at_send: u32,
     pub warned_of_hold: bool,
+    /// Present if a card matches tags.
+    pub offload: Option<Box<Offload>>,
+    /// There is that, or a failure that may doom a new receive. The short path tests only this.
+    pub is_wary: bool,
 }
 
 /// Work that needs the fabric, found while a transport may have been lending a frame.
@@ -86,6 +91,7 @@ pub enum Deferred {
     Revoke(PeerId, Exposure),
     /// An operation with this context and tag has failed because of this peer.
     Blame(u32, i32, PeerId),
+    TendOffload,
 }
 
 /// The bytes that unexpected messages take.

@@ -48,7 +48,9 @@ impl<B: Buffer> State<B> {
     }
 
     pub(crate) fn on_verdict(&mut self, from: PeerId, send: Handle, outcome: Outcome) -> Result<(), Violation> {
-        self.answered(from, send)?;
+        if let Err(violation) = self.answered(from, send) {
+            return if self.card_has_answered(from, send) { Ok(()) } else { Err(violation) };
+        }
         self.finish_send(send, outcome);
         Ok(())
     }

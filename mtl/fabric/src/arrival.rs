@@ -1,6 +1,6 @@
 //! Hands what a transport finds to the client that it is for.
 
-use rustmx_transport::{Lane, PeerId, PeerName, PieceHeader, Polling, Read, ReadFailed, ReadToken, Sink};
+use rustmx_transport::{Lane, PeerId, PeerName, PieceHeader, Polling, Read, ReadFailed, ReadToken, Sink, TagEvent};
 
 use crate::client::{Client, Violation};
 use crate::guest::{FIRST_GUEST_KIND, is_guests};
@@ -27,9 +27,13 @@ fn refused(peers: &mut Peers, client: &mut impl Client, from: PeerId, frame: &[u
         client.peer_left(peers, from);
         peers.tell_guest(|guest, _| guest.peer_gone(from));
     } else if let Err(violation) = verdict.unwrap_or(Err(violation)) {
-        peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
+        garbled(peers, from, violation);
     }
     verdict.and_then(Result::ok).unwrap_or(Polling::Continue)
+}
+
+fn garbled(peers: &mut Peers, from: PeerId, violation: Violation) {
+    peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
 }
 
 impl<C: Client> Sink for Arrivals<'_, C> {
@@ -57,6 +61,12 @@ impl<C: Client> Sink for Arrivals<'_, C> {
             self.peers.tell_guest(|guest, _| guest.access_finished(token, result));
         } else {
             self.client.read_finished(self.peers, token, result);
+        }
+    }
+
+    fn tag_event(&mut self, from: PeerId, event: TagEvent, bytes: &[u8]) {
+        if let Err(violation) = self.client.tag_event(self.peers, from, event, bytes) {
+            garbled(self.peers, from, violation);
         }
     }
 

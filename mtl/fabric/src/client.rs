@@ -1,7 +1,9 @@
 //! What the fabric asks of whoever gives its frames a meaning.
 
 use hashbrown::HashSet;
-use rustmx_transport::{Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, Transport};
+use rustmx_transport::{
+    Lane, PeerId, PieceHeader, Polling, Read, ReadFailed, ReadToken, SendError, TagEvent, Transport,
+};
 
 use crate::backlog::{Queue, Ticket};
 use crate::fabric::Fabric;
@@ -26,6 +28,9 @@ pub trait Client {
     fn frame_unattended(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> bool;
 
     fn read_finished(&mut self, peers: &Peers, token: ReadToken, result: Result<(), ReadFailed>);
+
+    /// Unlike frames, these come from a garbled peer too, since they may give a receive back.
+    fn tag_event(&mut self, peers: &Peers, from: PeerId, event: TagEvent, bytes: &[u8]) -> Result<(), Violation>;
 
     /// The peer's lane has new limits. The old ones still work.
     fn lane_changed(&mut self, peer: PeerId);

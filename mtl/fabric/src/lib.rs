@@ -34,6 +34,7 @@ pub use options::{OpenError, Options, Place, node_name};
 pub use peers::{Directory, Health, Peers};
 pub use rails::{RDMA_COUNTERS, all_ports};
 pub use report::section;
+pub use rustmx_rdma::Registration;
 pub use rustmx_tcp::Tcp;
 pub use transports::{Transports, transport_names};
 pub use watch::Look;

@@ -6,7 +6,7 @@ use rustmx_shm::Shm;
 use rustmx_tcp::Tcp;
 use rustmx_transport::{
     Exposure, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
-    RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory,
+    RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory,
 };
 
 use crate::address;
@@ -242,6 +242,15 @@ impl Transport for Transports {
 
     fn admit_neighbours(&mut self) -> Option<String> {
         self.shm.as_mut().ok()?.admit_neighbours()
+    }
+
+    fn tag_offload(&mut self) -> Option<&mut dyn TagOffload> {
+        self.rails.as_mut().ok()?.tag_offload()
+    }
+
+    fn takes_tags(&mut self, to: PeerId) -> Result<bool, SendError> {
+        return_for!(as_mut, self, self.of(to), one => one.takes_tags(to));
+        Ok(false)
     }
 
     fn check(&mut self, peer: PeerId) {

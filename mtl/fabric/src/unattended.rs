@@ -3,7 +3,7 @@
 //! An answer may find its lane full after the operation has completed, and must not wait for the program's next call.
 //! This progress calls nothing of the program's: whatever would is set aside, for [`Fabric::catch_up`].
 
-use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
+use rustmx_transport::{Lane, PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, TagEvent, Transport};
 
 use crate::arrival::Arrivals;
 use crate::client::Client;
@@ -61,6 +61,12 @@ impl<C: Client> Sink for Unattended<'_, C> {
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {
         self.aside.events.push(Box::new(move |sink| sink.read_finished(token, result)));
+    }
+
+    fn tag_event(&mut self, from: PeerId, event: TagEvent, bytes: &[u8]) {
+        self.aside.bytes += OVERHEAD + bytes.len();
+        let bytes = bytes.to_vec();
+        self.aside.events.push(Box::new(move |sink| sink.tag_event(from, event, &bytes)));
     }
 
     fn peer_failed(&mut self, peer: PeerId, cause: String) {

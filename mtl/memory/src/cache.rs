@@ -102,6 +102,13 @@ impl Cache {
         !forked || open.device.copies_on_fork()
     }
 
+    /// What `release` would return now.
+    pub fn is_intact(&self, lease: usize) -> bool {
+        let Some(&Held::Host { forks, .. }) = self.leases.get(lease) else { return true };
+        let process = process::lock();
+        process.forks == forks || process.devices[self.device].device.copies_on_fork()
+    }
+
     /// Like `release`, but the keys stop working as soon as no other transfer uses them.
     pub fn revoke(&mut self, lease: usize) {
         match self.leases.get(lease) {

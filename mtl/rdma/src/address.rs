@@ -9,6 +9,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Covers addresses, keys and every packet of this crate. It stays the first byte of an address.
 pub const WIRE_VERSION: u8 = 3;
 
+/// Follows the services in an address. Its packets and connections differ from plain RC's.
+pub const TAGGED_RC: u8 = Service::Ud as u8 + 1;
+
 /// The top bit of a partition key. Two members that both lack it cannot talk.
 pub const FULL_MEMBER: u16 = 0x8000;
 
@@ -83,7 +86,7 @@ impl Address {
             )));
         }
         let sound = |address: &Self| {
-            address.service <= Service::Ud as u8
+            address.service <= TAGGED_RC
                 && address.network <= Network::RoceV2 as u8
                 && (1..=5).contains(&address.mtu)
                 && address.subnet_bits <= 128
@@ -119,7 +122,8 @@ impl Address {
     /// Says why this end cannot talk to `other`. Both ends get the same verdict.
     pub fn reaches(&self, other: &Self) -> Result<(), Error> {
         let (ours, theirs) = (self.partition.get(), other.partition.get());
-        let service = |address: &Self| ["RC", "DC", "UD"][usize::from(address.service)];
+        let service =
+            |address: &Self| ["RC", "DC", "UD", "RC with mtl_rustmx_tag_offload"][usize::from(address.service)];
         let reason = if self.service != other.service {
             format!("it uses {}, and this end {}", service(other), service(self))
         } else if self.network != other.network {

@@ -58,6 +58,7 @@ impl<D: Driver> ControlQp<D> {
             let polled = self.cq.poll(|_, cqe| match cqe {
                 Cqe::Received(packet) => message = datagram::payload(packet, 0).and_then(parse),
                 Cqe::ReceiveFailed(fault) => self.fault = self.fault.or(Some(fault)),
+                Cqe::Tagged(_) => {}
                 Cqe::Sent(position, result) => {
                     self.sq.complete(position);
                     self.fault = self.fault.or(result.err());

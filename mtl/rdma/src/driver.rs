@@ -6,11 +6,13 @@ pub mod mlx5;
 mod slots;
 #[allow(unsafe_code)]
 mod sq;
+mod tags;
 pub mod verbs;
 
 pub use cq::{Cq, Cqe, REFILL_BATCH, Watch};
 pub use fault::Fault;
 pub use sq::*;
+pub use tags::{Change, Landing, TagCqe, TagHeader};
 
 use crate::Error;
 use crate::address::Address;
@@ -28,6 +30,9 @@ pub trait Driver: Sized + Send + 'static {
     type SrqCq: Cq;
     /// A CQ whose receives come from one QP's own receive queue.
     type RqCq: Cq;
+
+    /// Whether its SRQ has a tag list, so that every packet starts with the card's opcode.
+    const MATCHES_TAGS: bool = false;
 
     /// Also returns the LID, or whatever else stands in its place, if the AH leaves that out.
     fn ah(handle: AddressHandle, to: &Address) -> Result<(Self::Ah, u16), Error>;

@@ -53,7 +53,7 @@ impl Listing {
     }
 
     pub fn service(&self) -> Service {
-        [Service::Rc, Service::Dc, Service::Ud][usize::from(self.address.service)]
+        [Service::Rc, Service::Dc, Service::Ud, Service::Rc][usize::from(self.address.service)]
     }
 
     pub fn link_layer(&self) -> LinkLayer {

@@ -217,7 +217,7 @@ impl Port {
     }
 
     /// Queue pairs that keep a doorbell register each for UD and the scout. A device gives its first four one to
-    /// themselves, which DC's initiators would otherwise take.
+    /// themselves, which DC's initiators, or the QPs of a tag list, would otherwise take.
     pub(crate) fn reserve_registers(&self, context: &Arc<Context>) -> Result<Vec<Arc<QueuePair>>, Error> {
         if self.shared.is_none() {
             return Ok(Vec::new());

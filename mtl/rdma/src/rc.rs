@@ -3,7 +3,7 @@
 mod connector;
 
 use crate::adapter::Adapter;
-use crate::address::Address;
+use crate::address::{Address, TAGGED_RC};
 use crate::driver::{Driver, INLINE_CONNECTED, SendQueue, Sge, Signal};
 use crate::reliable::{Av, Iface, NO_QP, NOBODY, QpPolicy, Reliable, ReliableService, SharedQueues};
 use crate::{Error, lock};
@@ -36,7 +36,11 @@ pub struct RcTarget {
 
 impl<D: Driver> Rc<D> {
     pub fn open(mut adapter: Adapter) -> Result<Box<Reliable<Self>>, Error> {
-        let (queues, cq) = SharedQueues::open::<D>(&adapter, CQES, CompletionQueue::new)?;
+        if D::MATCHES_TAGS {
+            adapter.address.service = TAGGED_RC;
+        }
+        let create = if D::MATCHES_TAGS { CompletionQueue::wide } else { CompletionQueue::new };
+        let (queues, cq) = SharedQueues::open::<D>(&adapter, CQES, create)?;
         let connector = Arc::new(Mutex::new(Connector::open(&mut adapter, queues.clone())?));
         let shared = connector.clone();
         let ticker = crate::ticker::start(move || lock(&shared).tick())?;
@@ -129,8 +133,9 @@ impl<D: Driver> QpPolicy for Rc<D> {
         iface.service.ticker = None;
         let left = take(&mut lock(&iface.service.connector).events);
         for (_, event) in left {
-            if let Event::Rtr(sq, _) = event {
+            if let Event::Rtr { sq, receiver, .. } = event {
                 iface.add_qp(sq, NOBODY, true);
+                iface.add_receiver(receiver);
             }
         }
     }
@@ -148,7 +153,7 @@ impl<D: Driver> Iface<Rc<D>> {
             let (qp, mut answered) = (self.qps.len() as u32, false);
             let link = self.link(peer, &address).map(|link| {
                 match &event {
-                    Event::Rtr(sq, keepalive_target) => {
+                    Event::Rtr { sq, keepalive_target, .. } => {
                         let (qpn, keepalive_target) = (sq.queue_pair().number(), *keepalive_target);
                         link.target = RcTarget { qp, qpn, keepalive_target, ..link.target };
                     }
@@ -163,11 +168,12 @@ impl<D: Driver> Iface<Rc<D>> {
             });
             self.service.calls -= usize::from(answered);
             match event {
-                Event::Rtr(sq, _) => {
+                Event::Rtr { sq, receiver, .. } => {
                     if link.is_ok() {
                         self.add_sender(peer);
                     }
                     self.add_qp(sq, peer, true);
+                    self.add_receiver(receiver);
                     if link != Ok(false) {
                         self.qps[qp as usize].stop();
                     }

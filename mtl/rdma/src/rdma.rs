@@ -7,7 +7,9 @@ use crate::rc::Rc;
 use crate::reliable::Reliable;
 use crate::ud::Ud;
 use crate::{Error, Glance, Kind, Listing, Port, Settings};
-use rustmx_transport::{Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory};
+use rustmx_transport::{
+    Lane, PeerId, PeerName, RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory,
+};
 
 /// One transport on one port: a service (RC, DC or UD) over a driver (mlx5 or verbs). A process may open any number.
 ///
@@ -18,6 +20,8 @@ pub enum Rdma {
     UdMlx5(Box<Ud<Mlx5>>),
     RcVerbs(Box<Reliable<Rc<Verbs>>>),
     UdVerbs(Box<Ud<Verbs>>),
+    /// `rc_mlx5` with tag offload, apart so that the plain one pays nothing for it.
+    TaggedRc(Box<Reliable<Rc<Mlx5<true>>>>),
 }
 
 macro_rules! dispatch {
@@ -28,6 +32,7 @@ macro_rules! dispatch {
             Rdma::UdMlx5($transport) => $body,
             Rdma::RcVerbs($transport) => $body,
             Rdma::UdVerbs($transport) => $body,
+            Rdma::TaggedRc($transport) => $body,
         }
     };
 }
@@ -37,6 +42,10 @@ impl Rdma {
     pub fn open(kind: Kind, port: &Port, name: PeerName, settings: &Settings) -> Result<Self, Error> {
         port.supports(kind)?;
         let open = |adapter: Adapter| match kind {
+            Kind::RcMlx5 if settings.tag_offload => {
+                let _reserved = port.reserve_registers(&adapter.context)?;
+                Rc::open(adapter).map(Self::TaggedRc)
+            }
             Kind::RcMlx5 => Rc::open(adapter).map(Self::RcMlx5),
             Kind::DcMlx5 => {
                 let _reserved = port.reserve_registers(&adapter.context)?;
@@ -73,7 +82,7 @@ impl Rdma {
         }
     }
 
-    /// Keeps the verbs transports out of the short path, where three choices need no jump table.
+    /// Keeps the other transports out of the short path, where three choices need no jump table.
     #[inline(never)]
     fn send_by_call(&mut self, to: PeerId, len: usize, fill: impl Fill) -> Result<(), SendError> {
         dispatch!(self, transport => transport.send_with(to, len, fill))
@@ -120,6 +129,14 @@ impl Transport for Rdma {
 
     fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
         dispatch!(self, transport => transport.window_memory())
+    }
+
+    fn tag_offload(&mut self) -> Option<&mut dyn TagOffload> {
+        if let Self::TaggedRc(transport) = self { Some(transport.iface()) } else { None }
+    }
+
+    fn takes_tags(&mut self, _: PeerId) -> Result<bool, SendError> {
+        Ok(matches!(self, Self::TaggedRc(_)))
     }
 
     fn check(&mut self, peer: PeerId) {

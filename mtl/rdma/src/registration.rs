@@ -66,8 +66,8 @@ impl Registration for Pinned {
     }
 }
 
-/// Marks the id of a lease on a region that is paged on demand.
-const PAGED: usize = 1 << (usize::BITS - 1);
+/// Marks the id of a lease on a region that is paged on demand. Every id fits 32 bits.
+const PAGED: usize = 1 << 31;
 
 /// One transport's registrations of users' memory. Methods that pin are told how many `connections` it has made.
 pub struct Registrations {
@@ -117,6 +117,11 @@ impl Registrations {
         lease.inspect_err(|error| warn_of_copies(adapter, region, error)).ok()
     }
 
+    /// For an entry of a tag list, where the card cannot wait for a page.
+    pub fn lease_pinned(&mut self, adapter: &Adapter, connections: usize, region: Region) -> Option<Lease> {
+        (self.policy != Policy::OnDemand).then(|| self.pin(adapter, connections, region, Purpose::Target).ok())?
+    }
+
     fn pin(&mut self, adapter: &Adapter, connections: usize, region: Region, purpose: Purpose) -> io::Result<Lease> {
         self.cache.acquire(region.address, region.len, purpose, reserve(adapter, connections))
     }
@@ -132,6 +137,11 @@ impl Registrations {
         }
         self.paged.release(lease & !PAGED);
         true
+    }
+
+    /// What `release` would return now.
+    pub fn is_intact(&self, lease: usize) -> bool {
+        lease & PAGED != 0 || self.cache.is_intact(lease)
     }
 
     /// Like `release`, but the keys stop working as soon as no other transfer uses them.

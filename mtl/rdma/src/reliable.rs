@@ -17,6 +17,12 @@ mod queues;
 mod reads;
 mod send_buffers;
 mod service;
+#[allow(unsafe_code)]
+mod tag_arrivals;
+#[allow(unsafe_code)]
+mod tag_list;
+#[allow(unsafe_code)]
+mod tag_offload;
 #[cfg(test)]
 mod tests;
 mod transfer_queue;
@@ -75,6 +81,10 @@ impl<S: QpPolicy> Reliable<S> {
         &self.iface.adapter
     }
 
+    pub fn iface(&mut self) -> &mut Iface<S> {
+        &mut self.iface
+    }
+
     pub fn lane_to(&self, address: &Address) -> Lane {
         let both_read = self.adapter().address.reads.min(address.reads) > 0;
         let reads = Reads::From(if self.iface.registrations.are_kept() { EAGER_LIMIT } else { UNCACHED_FROM as u32 });
@@ -114,6 +124,7 @@ impl<S: QpPolicy> Reliable<S> {
         let (mut polling, mut events) = (Polling::Continue, 0);
         while polling == Polling::Continue
             && events < POLL_BATCH
+            && !(S::Driver::MATCHES_TAGS && self.iface.tag_list().awaits_client())
             && self.cq.poll(
                 #[inline(always)]
                 |qpn, cqe| polling = self.iface.handle(qpn, cqe, sink),

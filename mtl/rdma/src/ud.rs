@@ -74,6 +74,7 @@ impl<D: Driver> Iface<D> {
                     }
                     Cqe::ReceiveFailed(fault) => protocol.wire.note(Err(fault)),
                     Cqe::Sent(position, result) => protocol.wire.complete(position, result),
+                    Cqe::Tagged(_) => {}
                 },
             )
         {

@@ -145,6 +145,11 @@ impl Endpoint {
         }
     }
 
+    /// The counters that the `stats` setting prints, by name. One that is missing is zero.
+    pub fn counters(&self) -> Vec<(String, u64)> {
+        self.engine.counters()
+    }
+
     /// Moves all operations along without blocking, and says whether anything happened.
     pub fn progress(&mut self) -> bool {
         let events = self.engine.progress();

@@ -5,7 +5,7 @@ pub mod log;
 
 use std::time::Duration;
 
-use rustmx_fabric::transport_names;
+use rustmx_fabric::{Registration, transport_names};
 use rustmx_memory::gpu::{self, Choice};
 
 #[derive(Clone, Debug)]
@@ -92,6 +92,20 @@ pub const SETTINGS: &[Setting] = &[
         apply: |settings, text| {
             unless_auto(text, |text| number(text, 1..=0xffff)).map(|value| settings.fabric.rdma.partition_key = value)
         },
+    },
+    Setting {
+        name: "registration",
+        default: "auto",
+        help: "How RDMA cards are given the program's memory: pinned, or on_demand, which has the card fault pages in. \
+               At auto, it is pinned unless the limit on locked memory, or a lack of memory hooks, stands in the way.",
+        apply: |settings, text| registration(text).map(|value| settings.fabric.rdma.registration = value),
+    },
+    Setting {
+        name: "tag_offload",
+        default: "no",
+        help: "Let the card match receives of 8 KiB or more on rc_mlx5, so that long messages arrive while a rank \
+               computes. Short messages become slower. It has not run on real hardware.",
+        apply: |settings, text| switch(text).map(|value| settings.fabric.rdma.tag_offload = value),
     },
     Setting {
         name: "verbs_dir",
@@ -229,6 +243,15 @@ fn transports(text: &str) -> Result<Vec<&'static str>, String> {
     if listed.is_empty() { Err(allowed()) } else { Ok(listed) }
 }
 
+fn registration(text: &str) -> Result<Registration, String> {
+    match text.to_ascii_lowercase().replace(['-', ' '], "_").as_str() {
+        "auto" => Ok(Registration::Auto),
+        "pinned" => Ok(Registration::Pinned),
+        "on_demand" | "odp" => Ok(Registration::OnDemand),
+        _ => Err("give auto, pinned or on_demand".into()),
+    }
+}
+
 fn gpu_choice(text: &str) -> Result<Choice, String> {
     match (text.to_ascii_lowercase().as_str(), switch(text)) {
         ("auto", _) | (_, Ok(true)) => Ok(Choice::Auto),
@@ -297,6 +320,14 @@ mod tests {
         let error = with("transports", "self,vader").unwrap_err();
         assert!(error.contains("\"vader\"") && transport_names().iter().all(|name| error.contains(name)), "{error}");
         assert!(with("transports", ",").is_err());
+    }
+
+    #[test]
+    fn on_demand_is_spelt_in_several_ways() {
+        for text in ["on_demand", "On-Demand", "on demand", "ODP"] {
+            assert_eq!(with("registration", text).unwrap().fabric.rdma.registration, Registration::OnDemand, "{text}");
+        }
+        assert!(with("registration", "lazy").unwrap_err().ends_with("auto, pinned or on_demand"));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Internal to rustmx, with no stable interface: what the fabric asks of a transport.
 //!
 //! A transport moves reliable, ordered frames of bytes between two peers, may offer remote reads,
-//! and reports peers that fail. It knows nothing of tags or communicators.
+//! and reports peers that fail. It knows nothing of communicators, and at most compares the bits of tags.
 
 mod fork;
 mod helper;
@@ -9,6 +9,7 @@ mod loopback;
 mod peer;
 mod region;
 mod remote;
+mod tags;
 mod window;
 
 pub use fork::CloseOnFork;
@@ -18,6 +19,7 @@ pub use peer::{PeerId, PeerName, PeerTable};
 pub use region::Region;
 pub use remote::{Exposure, MAX_KEY_LEN, ReadFailed, ReadToken, RemoteKey, RemoteMemory};
 pub use rustmx_memory::Stores;
+pub use tags::{Fetchable, NotPosted, TagEvent, TagOffload, TagToken, WHOLE_LIMIT};
 pub use window::{Access, Atomic, AtomicOperation, Atomics, WindowMemory};
 
 /// Every transport carries frames at least this long.
@@ -91,6 +93,17 @@ pub trait Transport {
         None
     }
 
+    /// Its card's list of receives, if it has one.
+    fn tag_offload(&mut self) -> Option<&mut dyn TagOffload> {
+        None
+    }
+
+    /// Whether every message to this connected peer that has a tag must go by [`TagOffload`]. A lane that is not yet
+    /// settled is `Full`.
+    fn takes_tags(&mut self, _to: PeerId) -> Result<bool, SendError> {
+        Ok(false)
+    }
+
     /// Called about once a second for a connected peer that operations wait on. A transport that can tell for
     /// nothing that the peer is gone has a later poll say so.
     fn check(&mut self, _peer: PeerId) {}
@@ -130,6 +143,9 @@ pub trait Sink {
 
     /// The transport will write no more for this read. After an error, the target's content is unspecified.
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>);
+
+    /// Comes in order with the frames from `from`. The bytes, if any, are lent for this call only.
+    fn tag_event(&mut self, _from: PeerId, _event: TagEvent, _bytes: &[u8]) {}
 
     /// Nothing more will pass to or from `peer`. `cause` names the device and what went wrong.
     fn peer_failed(&mut self, peer: PeerId, cause: String);

@@ -8,4 +8,4 @@ pub mod rules;
 
 pub use buffer::{TestBuffer, pattern_bytes};
 pub use job::{ANY_SOURCE, ANY_TAG, Job, Op};
-pub use medium::{Medium, Names, World, open_transports};
+pub use medium::{Medium, Names, World, open_transports, open_with};

@@ -19,8 +19,12 @@ pub trait Medium {
 
 /// The product's own transports, as `mtl_rustmx_transports` would choose them.
 pub fn open_transports(transports: &str, ranks: usize) -> Vec<Transports> {
+    open_with(&[("transports", transports)], ranks)
+}
+
+pub fn open_with(choices: &[(&str, &str)], ranks: usize) -> Vec<Transports> {
     let mut settings = Settings::default();
-    settings.set("transports", transports).unwrap();
+    choices.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     let place = |rank| Place { local_rank: rank, ..Place::new(PeerName(rank as u64), "here", ranks) };
     (0..ranks).map(|rank| Transports::open(&settings.fabric, &place(rank)).unwrap()).collect()
 }

@@ -17,6 +17,7 @@ pub trait Messenger: Sized {
     fn add_peer(&mut self, address: &[u8]) -> Result<u32>;
     fn transport(&self, rank: u32) -> Option<&'static str>;
     fn progress(&mut self) -> bool;
+    fn counters(&self) -> Vec<(String, u64)>;
 
     fn buffer_of(&self, bytes: Vec<u8>) -> Result<Self::Buffer>;
     fn bytes_of(&self, buffer: Self::Buffer) -> Result<Vec<u8>>;
@@ -49,6 +50,10 @@ impl Messenger for Endpoint {
 
     fn progress(&mut self) -> bool {
         Endpoint::progress(self)
+    }
+
+    fn counters(&self) -> Vec<(String, u64)> {
+        Endpoint::counters(self)
     }
 
     fn buffer_of(&self, bytes: Vec<u8>) -> Result<Vec<u8>> {

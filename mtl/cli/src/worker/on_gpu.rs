@@ -104,6 +104,10 @@ impl Messenger for OnGpu {
         events > 0
     }
 
+    fn counters(&self) -> Vec<(String, u64)> {
+        self.engine.counters()
+    }
+
     fn buffer_of(&self, bytes: Vec<u8>) -> Result<Allocated> {
         Ok(Some(gpu::Owned::new(self.cuda, &bytes)?))
     }

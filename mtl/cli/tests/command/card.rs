@@ -12,7 +12,21 @@ fn every_transport_passes() {
     for transport in ["rc_mlx5", "dc_mlx5", "ud_mlx5", "rc_verbs", "ud_verbs"] {
         check.says(&format!("ok      {transport} from mlx5_0:1 to mlx5_0:1"));
     }
-    check.says("8 passed, 0 failed").omits("Skipped");
+    check.says("ok      rc_mlx5 from mlx5_0:1 to mlx5_0:1, with tag matching\n").omits("with on-demand paging");
+    check.says("9 passed, 0 failed").omits("Skipped");
+}
+
+#[test]
+fn each_feature_is_shown_and_tried() {
+    on("--device odp,no-tm", "info", 0)
+        .says("has atomics, masked atomics, compact address vectors, on-demand paging\n")
+        .says("lacks tag matching\n");
+    on("--device odp,no-tm", "check --max-size 64k --set transports=rc_mlx5,ud_mlx5", 0)
+        .says("ok      rc_mlx5 from mlx5_0:1 to mlx5_0:1, with on-demand paging\n")
+        .says("ok      ud_mlx5 from mlx5_0:1 to mlx5_0:1, with compact address vectors\n")
+        .says("3 passed, 0 failed");
+    on("--device roce", "check --max-size 8 --set transports=rc_mlx5 --set tag_offload=1", 1)
+        .says("mlx5_0:1: it has no tag matching, since that needs an InfiniBand port");
 }
 
 #[test]
@@ -36,7 +50,7 @@ fn info_explains_each_port() {
     info.says("mlx5_1:1: mtl_rustmx_devices leaves it out").says("it has no GID index 9; the choices are");
     assert_eq!(
         fields(&info.json()["ports"][1]),
-        "link_layer max_queue_depth max_queue_pairs max_read_bytes megabits_per_second mtu_bytes name state"
+        "features link_layer max_queue_depth max_queue_pairs max_read_bytes megabits_per_second mtu_bytes name state"
     );
     on(model, "info --set devices=mlx4_0", 1).says("its ports are mlx5_0:1, mlx5_1:1 (down)");
 }
@@ -44,7 +58,7 @@ fn info_explains_each_port() {
 #[test]
 fn each_port_that_is_up_is_checked() {
     on("--device ib --device down --device no-dc", "check --max-size 8 --set transports=dc_mlx5,rc_verbs", 0)
-        .says("ok      dc_mlx5 from mlx5_0:1 to mlx5_0:1\n  ok      rc_verbs from mlx5_0:1 to mlx5_0:1\n")
+        .says("ok      dc_mlx5 from mlx5_0:1 to mlx5_0:1, with compact address vectors\n  ok      rc_verbs from mlx5_0:1 to mlx5_0:1\n")
         .says("ok      rc_verbs from mlx5_2:1 to mlx5_2:1")
         .says("mlx5_1:1: the port is down")
         .says("3 passed, 0 failed");
@@ -69,7 +83,7 @@ fn low_locked_memory_is_named() {
 #[test]
 fn a_fault_fails_its_lane_alone() {
     on("--fault retry-exceeded@50", "check --max-size 8 --set transports=dc_mlx5,ud_verbs", 1)
-        .says("FAILED  dc_mlx5 from mlx5_0:1 to mlx5_0:1: ")
+        .says("FAILED  dc_mlx5 from mlx5_0:1 to mlx5_0:1, with compact address vectors: ")
         .says("ok      ud_verbs");
 }
 

@@ -41,6 +41,14 @@ impl Pattern {
             && (self.tag == envelope.tag || (self.tag == Self::ANY_TAG && envelope.tag >= 0))
     }
 
+    /// Whether some message matches both.
+    pub fn overlaps(self, other: Self) -> bool {
+        let covers = |open: i32, tag: i32| open == tag || (open == Self::ANY_TAG && tag >= 0);
+        self.context == other.context
+            && (self.source == other.source || self.source == Self::ANY_SOURCE || other.source == Self::ANY_SOURCE)
+            && (covers(self.tag, other.tag) || covers(other.tag, self.tag))
+    }
+
     /// A hash. Tags that differ only in their last four bits, as a program's usually do, get neighbouring buckets.
     #[inline(always)]
     pub(super) fn spread(self) -> u32 {

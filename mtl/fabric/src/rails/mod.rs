@@ -11,12 +11,13 @@ mod ports;
 mod scouting;
 mod search;
 mod stripes;
+mod tags;
 mod windows;
 
 use rustmx_rdma::{Listing, Rdma};
 use rustmx_shm::Shm;
 use rustmx_transport::{
-    Lane, PeerId, PeerName, PeerTable, RemoteMemory, SendError, Sink, Transport, Unreachable, WindowMemory,
+    Lane, PeerId, PeerName, PeerTable, RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory,
 };
 
 pub use ports::{all_ports, has_network};
@@ -32,7 +33,7 @@ use search::Scouting;
 const QUIET_POLL_PERIOD: u16 = 16;
 
 /// Every counter that the interfaces may report.
-pub const RDMA_COUNTERS: [&str; 14] = [
+pub const RDMA_COUNTERS: [&str; 17] = [
     "bytes_read",
     "bytes_written",
     "cache_hits",
@@ -44,6 +45,9 @@ pub const RDMA_COUNTERS: [&str; 14] = [
     "extra_initiators",
     "extra_send_buffers",
     "initiator_waits",
+    "offloaded_matches",
+    "offloaded_receives",
+    "offloaded_rendezvous",
     "on_demand_transfers",
     "registration_failures",
     "retransmissions",
@@ -171,6 +175,15 @@ impl Transport for Rails {
 
     fn window_memory(&mut self) -> Option<&mut dyn WindowMemory> {
         Some(self)
+    }
+
+    fn tag_offload(&mut self) -> Option<&mut dyn TagOffload> {
+        let has_lists = self.lists().next().is_some();
+        has_lists.then_some(self)
+    }
+
+    fn takes_tags(&mut self, to: PeerId) -> Result<bool, SendError> {
+        self.carrier(to)?.takes_tags(to)
     }
 
     /// A peer with no lane yet is being asked for an echo anyway.

@@ -1,7 +1,7 @@
 //! Which interfaces a poll looks at, so that an idle card costs little and a busy one is reached without a loop.
 
 use rustmx_rdma::Glance;
-use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, Transport};
+use rustmx_transport::{PeerId, PeerName, Polling, ReadFailed, ReadToken, Sink, TagEvent, Transport};
 
 use crate::rails::parts::Stripes;
 use crate::rails::plans::Plans;
@@ -124,6 +124,10 @@ impl<S: Sink> Sink for Filter<'_, S> {
 
     fn read_finished(&mut self, part: ReadToken, result: Result<(), ReadFailed>) {
         self.stripes.note(part, result);
+    }
+
+    fn tag_event(&mut self, from: PeerId, event: TagEvent, bytes: &[u8]) {
+        self.sink.tag_event(from, event, bytes);
     }
 
     fn peer_silent(&mut self, peer: PeerId, cause: String) {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use rustmx_rdma::{Kind, Port, PortState, Rdma, Scout, Service};
+use rustmx_transport::Transport;
 
 use crate::options::{LEFT_OUT, OpenError, Opening, Options, Place};
 
@@ -188,6 +189,16 @@ pub fn open(ports: Vec<Port>, options: &Options, place: &Place) -> Opened {
                 }
             }
         }
+    }
+    let best = opened.interfaces.first_mut().filter(|_| options.rdma.tag_offload && place.local_rank == 0);
+    if let Some((_, best)) = best
+        && best.tag_offload().is_none()
+    {
+        tracing::warn!(
+            "mtl_rustmx_tag_offload has no effect, since only rc_mlx5 has it and this node uses {}{}",
+            best.kind().name(),
+            opened.absences.first().map_or(String::new(), |fault| format!(": {fault}")),
+        );
     }
     // A rank with one port has no choice to make, but its peers on other nodes may have.
     if !opened.interfaces.is_empty() && (ports.len() > 1 || place.spans_nodes) {

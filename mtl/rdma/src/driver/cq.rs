@@ -1,6 +1,6 @@
 //! What a driver's CQ offers.
 
-use super::{Fault, WqeIndex};
+use super::{Fault, TagCqe, WqeIndex};
 use crate::Error;
 
 /// CQEs are acknowledged, and receive slots posted again, this many at a time.
@@ -12,6 +12,8 @@ pub enum Cqe<'a> {
     ReceiveFailed(Fault),
     /// The send WQE here has completed, and so have those before it.
     Sent(WqeIndex, Result<(), Fault>),
+    /// Only where the driver matches tags.
+    Tagged(TagCqe<'a>),
 }
 
 /// A CQ, with the receive queue and buffers that complete on it. It posts each buffer again by itself.

@@ -13,8 +13,9 @@ mod doorbell;
 mod rq;
 #[allow(unsafe_code)]
 mod sq;
+mod tags;
 
-pub use {cq::Mlx5Cq, rq::NoRq};
+pub use {cq::Mlx5Cq, rq::NoRq, sq::Mlx5Sq};
 
 use super::Driver;
 use crate::address::Address;
@@ -24,15 +25,17 @@ use rustmx_verbs_sys::abi::{MLX5_EXTENDED_UD_AV, mlx5_wqe_av};
 use rustmx_verbs_sys::{AddressHandle, CompletionQueue, QueuePair, QueuePairSpec, SharedReceiveQueue};
 use std::sync::Arc;
 
-pub enum Mlx5 {}
+pub enum Mlx5<const TAGS: bool = false> {}
 
-impl Driver for Mlx5 {
+impl<const TAGS: bool> Driver for Mlx5<TAGS> {
     type Av = sq::Mlx5Av;
     /// An address vector's service level, path bits and global part. LID routing needs one for the whole fabric.
     type Ah = [u8; 34];
     type Sq = sq::Mlx5Sq;
-    type SrqCq = Mlx5Cq<Srq>;
+    type SrqCq = Mlx5Cq<Srq, TAGS>;
     type RqCq = Mlx5Cq<Rq>;
+
+    const MATCHES_TAGS: bool = TAGS;
 
     /// On RoCE v2, the LID's field holds the UDP source port, which so stays the peer's own.
     fn ah(handle: AddressHandle, _: &Address) -> Result<(Self::Ah, u16), Error> {

@@ -2,6 +2,9 @@
 //!
 //! Each end has one QP for a peer, whoever calls first, so calls that cross need no arbitration. An
 //! end joins its QP to the one in the first offer that it gets, and may send once the peer has done so too.
+//!
+//! A card completes a rendezvous only on a QP that has no send queue. So where it matches tags, each end also has such a
+//! receiver, and joins it to the other's QP.
 
 use crate::adapter::Adapter;
 use crate::address::Address;
@@ -13,8 +16,8 @@ use crate::reliable::SharedQueues;
 use crate::timeout::{LONGEST_WAIT, Verdict};
 use crate::{During, Error, datagram};
 use hashbrown::HashMap;
-use rustmx_verbs_sys::QueuePair;
 use rustmx_verbs_sys::abi::{IBV_ACCESS_REMOTE_READ, IBV_QPT_RC};
+use rustmx_verbs_sys::{QueuePair, QueuePairSpec};
 use std::sync::Arc;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -26,6 +29,8 @@ const FIRST_WAIT: u8 = 3;
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Offer {
     qpn: U32,
+    /// The same, unless the card matches tags.
+    receiver: U32,
     keepalive_address: U64,
     keepalive_key: U32,
     flags: u8,
@@ -39,8 +44,12 @@ const ASKING: u8 = 2;
 const REFUSED: u8 = 4;
 
 pub enum Event<D: Driver> {
-    /// Frames may arrive on this QP from now on. The SGE is the peer's target for keepalives.
-    Rtr(D::Sq, Sge),
+    /// Frames may arrive on this QP, or on its receiver, from now on.
+    Rtr {
+        sq: D::Sq,
+        receiver: Option<Arc<QueuePair>>,
+        keepalive_target: Sge,
+    },
     /// And frames may be sent on it.
     Ready,
     /// The peer has long owed an answer, but the call goes on.
@@ -60,6 +69,7 @@ struct Handshake<D: Driver> {
     address: Address,
     av: D::Av,
     qp: Option<Arc<QueuePair>>,
+    receiver: Option<Arc<QueuePair>>,
     stage: Stage,
     /// Ticks of calling since the peer was last heard.
     silence: u32,
@@ -146,11 +156,15 @@ impl<D: Driver> Connector<D> {
         }
         let silence = known.map_or(0, |handshake| handshake.silence);
         let made = datagram::av::<D>(&self.adapter, address).and_then(|av| {
-            let qp = unless_starved(&self.adapter, || D::queue_pair(IBV_QPT_RC, self.queues.spec()));
-            let stage = if qp.is_ok() { Stage::Offered } else { Stage::Failed };
-            let handshake = Handshake { address: *address, av, qp: qp.clone().ok().flatten(), stage, silence };
+            let made = unless_starved(&self.adapter, || {
+                let (spec, make) = (self.queues.spec(), |spec| D::queue_pair(IBV_QPT_RC, spec));
+                Ok((make(spec)?, D::MATCHES_TAGS.then(|| make(QueuePairSpec { sends: 0, ..spec })).transpose()?))
+            });
+            let stage = if made.is_ok() { Stage::Offered } else { Stage::Failed };
+            let (qp, receiver) = made.clone().ok().flatten().unzip();
+            let handshake = Handshake { address: *address, av, qp, receiver: receiver.flatten(), stage, silence };
             self.handshakes.insert(token, handshake);
-            qp
+            made
         });
         let Err(error) = made else { return Stage::Offered };
         self.events.push((*address, Event::Failed(error)));
@@ -168,9 +182,10 @@ impl<D: Driver> Connector<D> {
             Stage::Failed => REFUSED,
         };
         let qpn = handshake.qp.as_ref().map_or(0, |qp| qp.number()).into();
+        let receiver = handshake.receiver.as_ref().map_or(qpn, |qp| qp.number().into());
         let target = &self.keepalive_target;
         let (keepalive_address, keepalive_key) = (target.sge(0, 0).address.into(), target.region.remote_key.into());
-        let offer = Offer { qpn, keepalive_address, keepalive_key, flags };
+        let offer = Offer { qpn, receiver, keepalive_address, keepalive_key, flags };
         self.control.send(self.adapter.address, &handshake.av, token.into(), offer, Signal::Seldom);
     }
 
@@ -209,10 +224,14 @@ impl<D: Driver> Connector<D> {
         }
         if let (Stage::Offered, Some(qp)) = (handshake.stage, &handshake.qp) {
             let sq = D::Sq::new(qp.clone(), DoorbellUser::Foreground)?;
-            self.adapter.start_rc(qp, &handshake.address, offer.qpn.get()).during("connect a queue pair")?;
+            let receiver = handshake.receiver.clone();
+            for (ours, theirs) in [(qp, offer.receiver)].into_iter().chain(receiver.iter().map(|qp| (qp, offer.qpn))) {
+                self.adapter.start_rc(ours, &handshake.address, theirs.get()).during("connect a queue pair")?;
+            }
             handshake.stage = Stage::Joined;
-            let target = Sge { address: offer.keepalive_address.get(), len: 0, key: offer.keepalive_key.get() };
-            self.events.push((handshake.address, Event::Rtr(sq, target)));
+            let keepalive_target =
+                Sge { address: offer.keepalive_address.get(), len: 0, key: offer.keepalive_key.get() };
+            self.events.push((handshake.address, Event::Rtr { sq, receiver, keepalive_target }));
         }
         if handshake.stage == Stage::Joined && offer.flags & JOINED != 0 {
             handshake.stage = Stage::Ready;

@@ -4,15 +4,24 @@ use super::link::WINDOW;
 use super::packet::{Header, PacketKind, header_len};
 use super::qp::Work;
 use super::{Iface, QpPolicy};
-use crate::driver::{Cqe, Fault, SendQueue, WqeIndex};
+use crate::driver::{Cqe, Driver, Fault, SendQueue, WqeIndex};
 use rustmx_transport::{PeerId, Polling, Sink};
 
-const MALFORMED: &str = "it sent a malformed packet";
+pub const MALFORMED: &str = "it sent a malformed packet";
 
 impl<S: QpPolicy> Iface<S> {
     /// Takes any CQE, and gives `sink` its frame if it has one.
     #[inline(always)]
     pub(super) fn handle(&mut self, qpn: u32, cqe: Cqe, sink: &mut impl Sink) -> Polling {
+        if S::Driver::MATCHES_TAGS {
+            self.handle_with_tags(qpn, cqe, sink);
+            return Polling::Continue;
+        }
+        self.handle_untagged(qpn, cqe, sink)
+    }
+
+    #[inline(always)]
+    pub(super) fn handle_untagged(&mut self, qpn: u32, cqe: Cqe, sink: &mut impl Sink) -> Polling {
         match cqe {
             Cqe::Received(packet) => {
                 let plain = self.receive_plain(qpn, packet).map(|(peer, _)| peer);
@@ -20,7 +29,7 @@ impl<S: QpPolicy> Iface<S> {
                     return sink.frame(peer, &packet[header_len::<S>()..]);
                 }
             }
-            Cqe::ReceiveFailed(Fault::Aborted) => {}
+            Cqe::ReceiveFailed(Fault::Aborted) | Cqe::Tagged(_) => {}
             Cqe::ReceiveFailed(Fault::Device) => self.device_died(),
             Cqe::ReceiveFailed(fault @ Fault::Refused(_)) => self.fail_all(&fault),
             Cqe::ReceiveFailed(fault) => self.blame(qpn, &fault),
@@ -46,7 +55,7 @@ impl<S: QpPolicy> Iface<S> {
 
     /// Takes any packet, and returns the sender if it is a sound frame.
     #[inline(never)]
-    fn receive_slowly(&mut self, qpn: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
+    pub(super) fn receive_slowly(&mut self, qpn: u32, packet: &[u8], sink: &mut dyn Sink) -> Option<PeerId> {
         let Some((header, body)) = Header::parse::<S>(qpn, packet) else {
             self.blame(qpn, &MALFORMED);
             return None;
@@ -84,7 +93,7 @@ impl<S: QpPolicy> Iface<S> {
 
     /// Fails the peer that is connected to `qpn`. Many send to a DCT, so nobody is blamed for that.
     #[cold]
-    fn blame(&mut self, qpn: u32, cause: &dyn std::fmt::Display) {
+    pub(super) fn blame(&mut self, qpn: u32, cause: &dyn std::fmt::Display) {
         self.dropped_packets += 1;
         if let Some(qp) = S::qp_of(self, qpn) {
             self.fail(self.qps[qp as usize].owner, cause);

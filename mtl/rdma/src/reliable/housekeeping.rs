@@ -4,6 +4,7 @@ use super::iface::{EVENT_PERIOD, KEPT_PEERS, RETRY_BATCH};
 use super::link::WINDOW;
 use super::packet::PacketKind;
 use super::{Iface, QpPolicy};
+use crate::driver::Driver;
 use rustmx_transport::{PeerId, SendError, Sink};
 
 impl<S: QpPolicy> Iface<S> {
@@ -30,6 +31,9 @@ impl<S: QpPolicy> Iface<S> {
         }
         self.reclaim_cqes();
         self.registrations.forget_released();
+        if S::Driver::MATCHES_TAGS && !self.unreported.is_empty() {
+            self.lose_matches(sink);
+        }
         let events = tended + self.advance_transfers(sink) + self.unreported.len();
         for (peer, cause) in self.unreported.drain(..) {
             sink.peer_failed(peer, cause);

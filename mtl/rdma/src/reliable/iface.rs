@@ -4,6 +4,7 @@ use super::link::{Link, NO_QP, WINDOW};
 use super::qp::{NOBODY, Qp};
 use super::queues::{SLOT_LEN, SharedQueues};
 use super::send_buffers::SendBuffers;
+use super::tag_list::TagList;
 use super::transfer_queue::Transfers;
 use super::{ReliableService, Sq};
 use crate::Error;
@@ -31,13 +32,15 @@ pub const NO_SENDER: (u64, PeerId) = (u64::MAX, NOBODY);
 /// All of an RC or DC transport but its CQ: a [`Link`] for each peer, the [`Qp`]s that they post on, and what waits.
 ///
 /// The files beside this one each add one job to it: `posting`, `completions`, `reads`, `windows`, `transfers`,
-/// `keepalive`, `failure` and `housekeeping`, which runs now and then from a poll and retries whatever had to wait.
+/// `tag_offload`, `tag_arrivals`, `keepalive`, `failure` and `housekeeping`, which runs now and then from a poll and retries whatever had to wait.
 pub struct Iface<S: ReliableService> {
     /// What only RC or only DC keeps.
     pub service: S,
     pub adapter: Adapter,
     pub links: PeerTable<Link<S::Target>>,
     pub qps: Vec<Qp<S>>,
+    /// Present if the driver matches tags. Like the QPs, it is dropped before the registrations.
+    pub(super) tags: Option<Box<TagList>>,
     /// Of `links`, by [`ReliableService::sender`].
     senders: Lookup,
     /// Saves a look-up. It is never a peer that has failed.
@@ -84,6 +87,7 @@ impl<S: ReliableService> Iface<S> {
             registrations: Registrations::open(&adapter)?,
             windows: Slab::new(),
             transfers: Transfers::default(),
+            tags: (queues.tags > 0).then(|| TagList::open(&adapter, queues)).transpose()?,
             countdown: HOUSEKEEPING_PERIOD,
             rounds: 0,
             event_countdown: EVENT_PERIOD,
@@ -129,8 +133,8 @@ impl<S: ReliableService> Iface<S> {
     }
 
     pub fn add_qp(&mut self, sq: Sq<S>, owner: PeerId, receives: bool) {
-        let (state, held) = Default::default();
-        self.qps.push(Qp { sq, state, owner, frames_end: 0, broken: false, receives, buffers: 0, held });
+        let (receiver, state, held) = Default::default();
+        self.qps.push(Qp { sq, receiver, state, owner, frames_end: 0, broken: false, receives, buffers: 0, held });
     }
 
     /// `peer` has been given the shared QP that it asked for.
@@ -154,6 +158,7 @@ impl<S: ReliableService> Iface<S> {
         report("bytes_written", self.transfers.bytes_written);
         report("card_atomics", self.transfers.atomics);
         self.registrations.counters(report);
+        self.tags.iter().for_each(|tags| tags.counters(report));
     }
 }
 

@@ -1,9 +1,10 @@
 //! The header of an RC or DC packet: credits (2 bytes), kind (2), and on DC the sender's token (8).
 //!
-//! Even the longer one leaves 20 bytes for a frame in the 32 that a CQE can carry.
+//! Even the longer one leaves 20 bytes for a frame in the 32 that a CQE can carry. A card that matches tags
+//! takes a packet's first byte for its opcode. There the first four are big-endian, so that it is zero.
 
 use super::ReliableService;
-use crate::driver::Fill;
+use crate::driver::{Driver, Fill};
 
 const CONTROL: usize = 4;
 
@@ -19,6 +20,11 @@ pub enum PacketKind {
 
 pub const fn header_len<S: ReliableService>() -> usize {
     if S::NAMES_SENDER { CONTROL + size_of::<u64>() } else { CONTROL }
+}
+
+/// To or from a little-endian word of the packet.
+fn reorder<S: ReliableService>(control: u32) -> u32 {
+    if S::Driver::MATCHES_TAGS { control.swap_bytes() } else { control }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +48,7 @@ impl Header {
     #[inline(always)]
     pub fn write<S: ReliableService>(self, packet: &mut [u8], fill: impl Fill) -> usize {
         let (header, body) = packet.split_at_mut(header_len::<S>());
-        header[..CONTROL].copy_from_slice(&self.control.to_le_bytes());
+        header[..CONTROL].copy_from_slice(&reorder::<S>(self.control).to_le_bytes());
         if S::NAMES_SENDER {
             header[CONTROL..].copy_from_slice(&self.sender.to_le_bytes());
         }
@@ -56,7 +62,7 @@ impl Header {
             true => rest.split_first_chunk().map(|(token, body)| (u64::from_le_bytes(*token), body))?,
             false => (qpn.into(), rest),
         };
-        Some((Self { control: u32::from_le_bytes(*control), sender }, body))
+        Some((Self { control: reorder::<S>(u32::from_le_bytes(*control)), sender }, body))
     }
 }
 
@@ -82,6 +88,7 @@ mod tests {
         #[test]
         fn any_bytes_parse_or_are_too_short(bytes in prop::collection::vec(any::<u8>(), 0..40)) {
             survives::<Rc<Mlx5>>(&bytes);
+            survives::<Rc<Mlx5<true>>>(&bytes);
             survives::<Dc>(&bytes);
         }
     }

@@ -5,7 +5,8 @@
 use super::packet::{self, PacketKind};
 use super::qp::{Qp, Work};
 use super::queues::FRAME_LIMIT;
-use super::{Iface, QpPolicy};
+use super::{Iface, Link, QpPolicy};
+use crate::adapter::Adapter;
 use crate::driver::{Fault, Fill, SendQueue, Signal, WqeIndex, copy_of};
 use rustmx_transport::{PeerId, SendError};
 use zerocopy::IntoBytes;
@@ -49,12 +50,23 @@ impl<S: QpPolicy> Iface<S> {
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
         let max_len = packet::header_len::<S>() + max_len;
+        self.send_packet(to, max_len, |link, adapter, packet| link.write_frame::<S>(adapter, packet, fill))
+    }
+
+    /// Sends a packet on which `write` spends a credit.
+    #[inline(always)]
+    pub(super) fn send_packet(
+        &mut self,
+        to: PeerId,
+        max_len: usize,
+        write: impl FnOnce(&mut Link<S::Target>, &Adapter, &mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
         let copied = self.links.get(to).is_some_and(|link| max_len > S::inline_limit(&link.target));
         let index = self.qp_for_frame(to, copied)?;
         let (Some(link), qp) = (self.links.get_mut(to), &mut self.qps[index]) else {
             return Err(SendError::PeerFailed);
         };
-        let write = |packet: &mut [u8]| link.write_frame::<S>(&self.adapter, packet, fill);
+        let write = |packet: &mut [u8]| write(link, &self.adapter, packet);
         let (start, av, signal) = (qp.sq.cursors().head, S::av(&qp.state), qp.signal(self.spare_cqes));
         let posted = match copied.then(|| self.send_buffers.take()).flatten() {
             Some((buffer, memory, slot)) => {
@@ -122,7 +134,7 @@ impl<S: QpPolicy> Iface<S> {
     }
 
     /// The same for a frame, which also needs a credit and, if it is `copied`, a buffer.
-    fn qp_for_frame(&mut self, peer: PeerId, copied: bool) -> Result<usize, SendError> {
+    pub(super) fn qp_for_frame(&mut self, peer: PeerId, copied: bool) -> Result<usize, SendError> {
         let link = self.links.get_mut(peer).filter(|link| !link.failed).ok_or(SendError::PeerFailed)?;
         if link.credits == 0 {
             self.credit_stalls += u64::from(link.silence.stalls == 0);

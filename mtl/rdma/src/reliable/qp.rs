@@ -3,7 +3,10 @@
 use super::{ReliableService, Sq};
 use crate::driver::{SendQueue, Signal, WqeIndex};
 use rustmx_transport::PeerId;
+use rustmx_verbs_sys::QueuePair;
+use rustmx_verbs_sys::abi::IBV_QPS_ERR;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// The owner of a QP that no link has.
 pub const NOBODY: PeerId = PeerId(u32::MAX);
@@ -38,6 +41,8 @@ impl Work {
 /// A QP that sends for one peer at a time. Order holds within it, so its owner changes only while it is idle.
 pub struct Qp<S: ReliableService> {
     pub sq: Sq<S>,
+    /// Where the card matches tags, the owner's packets arrive on this one.
+    pub receiver: Option<Arc<QueuePair>>,
     pub state: S::QpState,
     /// All that is outstanding is for this peer.
     pub owner: PeerId,
@@ -73,6 +78,8 @@ impl<S: ReliableService> Qp<S> {
 
     pub fn stop(&mut self) {
         self.broken = true;
+        // Its event then comes before the other's. Only a device that has died refuses.
+        self.receiver.iter().for_each(|receiver| _ = receiver.move_to(IBV_QPS_ERR, 0, Default::default()));
         self.receives &= self.sq.stop();
     }
 }

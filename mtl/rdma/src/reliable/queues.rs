@@ -18,6 +18,10 @@ pub const SLOT_LEN: usize = FRAME_LIMIT + 64;
 pub const UNCACHED_FROM: usize = 1 << 20;
 /// 16 MiB, of which a quarter is registered at first.
 const RECEIVE_SLOTS: u32 = 2048;
+/// What cards have. The client searches its copy of the list from end to end.
+const MOST_TAGS: u32 = 127;
+/// Its append, match, end, removal and rescue, and a share of one sync.
+const CQES_PER_TAG: i32 = 6;
 
 /// The queues that all of a transport's QPs complete on and receive through.
 #[derive(Clone)]
@@ -27,6 +31,8 @@ pub struct SharedQueues {
     depth: u32,
     /// Entries of the CQ that are left for sends.
     pub(super) cqes: i32,
+    /// Entries of the SRQ's tag list, if it has one.
+    pub(super) tags: u32,
 }
 
 impl SharedQueues {
@@ -39,10 +45,15 @@ impl SharedQueues {
         let entries = (entries - 1).min(adapter.limits.completions);
         let slots = (RECEIVE_SLOTS - 1).min(adapter.limits.shared_receives).min((1 << (entries + 1).ilog2()) / 2 - 1);
         let completions = create(&adapter.context, entries).during("create a completion queue")?;
-        let shared = SharedReceiveQueue::new(&adapter.context, slots).during("create a shared receive queue")?;
+        let tags = if D::MATCHES_TAGS { adapter.offloads.tags.min(MOST_TAGS) } else { 0 };
+        let shared = match tags {
+            0 => SharedReceiveQueue::new(&adapter.context, slots).during("create a shared receive queue")?,
+            _ => SharedReceiveQueue::with_tags(&completions, slots, tags).during("create a tag list")?,
+        };
         let cq = D::cq_with_srq(&completions, &shared, slots as usize, SLOT_LEN)?;
         let cqes = entries as i32 - (slots + 1).next_power_of_two() as i32 - REFILL_BATCH as i32;
-        Ok((Self { completions, shared, depth: adapter.limits.queue_depth.min(WINDOW.into()), cqes }, cq))
+        let cqes = cqes - CQES_PER_TAG * tags as i32;
+        Ok((Self { completions, shared, depth: adapter.limits.queue_depth.min(WINDOW.into()), cqes, tags }, cq))
     }
 
     pub fn spec(&self) -> QueuePairSpec<'_> {

@@ -6,21 +6,30 @@ use rustmx_memory::Purpose;
 use rustmx_transport::{Exposure, PeerId, ReadFailed, ReadToken, Region, RemoteKey, RemoteMemory};
 use zerocopy::IntoBytes;
 
+fn lease_of(exposure: Exposure) -> usize {
+    exposure.0 as u32 as usize
+}
+
+pub fn remote_key_of(exposure: Exposure) -> u32 {
+    (exposure.0 >> 32) as u32
+}
+
 impl<S: QpPolicy> RemoteMemory for Iface<S> {
     unsafe fn expose(&mut self, _reader: PeerId, region: Region) -> Option<(Exposure, RemoteKey)> {
         if region.len == 0 || self.adapter.address.reads == 0 {
             return None;
         }
         let lease = self.registrations.lease(&self.adapter, self.qps.len(), region, Purpose::Source)?;
-        Some((Exposure(lease.id as u64), Key::new(region, lease.keys.remote).as_bytes().into()))
+        let exposure = Exposure(u64::from(lease.keys.remote) << 32 | lease.id as u64);
+        Some((exposure, Key::new(region, lease.keys.remote).as_bytes().into()))
     }
 
     fn revoke(&mut self, _reader: PeerId, exposure: Exposure) {
-        self.registrations.revoke(exposure.0 as usize);
+        self.registrations.revoke(lease_of(exposure));
     }
 
     fn withdraw(&mut self, _reader: PeerId, exposure: Exposure) {
-        self.registrations.release(exposure.0 as usize);
+        self.registrations.release(lease_of(exposure));
     }
 
     unsafe fn read(

@@ -20,4 +20,5 @@ mod nodes;
 mod polling;
 mod rails;
 mod scale;
+mod tags;
 mod wrong_port;

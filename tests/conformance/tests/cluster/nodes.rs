@@ -15,10 +15,14 @@ pub struct Node<'a> {
     pub local_rank: usize,
     pub local_size: usize,
     pub peer_timeout: &'a str,
+    pub tag_offload: &'a str,
+    /// The rank whose node it shares, if any.
+    pub beside: Option<u64>,
 }
 
 pub fn node(devices: &[usize]) -> Node<'_> {
-    Node { devices, transports: "auto", job_size: 2, local_rank: 0, local_size: 1, peer_timeout: "10m" }
+    let (transports, peer_timeout, tag_offload) = ("auto", "10m", "no");
+    Node { devices, transports, job_size: 2, local_rank: 0, local_size: 1, peer_timeout, tag_offload, beside: None }
 }
 
 impl Node<'_> {
@@ -28,7 +32,8 @@ impl Node<'_> {
         settings.set("devices", &devices.join(",")).unwrap();
         settings.set("transports", self.transports).unwrap();
         settings.set("peer_timeout", self.peer_timeout).unwrap();
-        let alone = Place::new(PeerName(name), &format!("node{name}"), self.job_size);
+        settings.set("tag_offload", self.tag_offload).unwrap();
+        let alone = Place::new(PeerName(name), &format!("node{}", self.beside.unwrap_or(name)), self.job_size);
         Transports::open(
             &settings.fabric,
             &Place { local_rank: self.local_rank, local_size: self.local_size, spans_nodes: true, ..alone },

@@ -1,9 +1,9 @@
 //! Parses the entries of a CQ.
 
-use super::barrier;
 use super::cursor::{CqeSlot, Cursor, LOW_24};
 use super::rq::ReceiveQueue;
-use crate::driver::{Cq, Cqe, Fault, REFILL_BATCH, Watch};
+use super::{barrier, tags};
+use crate::driver::{Cq, Cqe, Fault, Landing, REFILL_BATCH, TagCqe, Watch};
 use crate::{During, Error};
 use rustmx_verbs_sys::CompletionQueue;
 use rustmx_verbs_sys::abi::*;
@@ -26,16 +26,16 @@ impl Watch for NextCqe {
 }
 
 /// A CQ whose CQEs we parse in place. The owner bit in a CQE's last byte tells whether the card has written it.
-pub struct Mlx5Cq<R> {
+pub struct Mlx5Cq<R, const TAGS: bool = false> {
     cursor: Cursor,
     cq: Arc<CompletionQueue>,
     rq: R,
 }
 
 // SAFETY: the pointers lead into the queue, which this value keeps alive and nobody else polls.
-unsafe impl<R: Send> Send for Mlx5Cq<R> {}
+unsafe impl<R: Send, const TAGS: bool> Send for Mlx5Cq<R, TAGS> {}
 
-impl<R: ReceiveQueue> Mlx5Cq<R> {
+impl<R: ReceiveQueue, const TAGS: bool> Mlx5Cq<R, TAGS> {
     /// Nothing may have completed on `cq` yet.
     pub fn new(cq: &Arc<CompletionQueue>, rq: R) -> Result<Self, Error> {
         let view = cq.mlx5_view().during("map a completion queue")?;
@@ -100,12 +100,78 @@ impl<R: ReceiveQueue> Mlx5Cq<R> {
         unsafe { self.cursor.end_batch() }
     }
 
+    /// Consumes the `next` CQE, which must be written, if it tells of the tag list or of a packet with a tag.
+    fn take_tagged(&mut self, next: CqeSlot, last_byte: u8, handle: &mut impl FnMut(u32, Cqe)) -> bool {
+        // SAFETY: the entry is ours until `advance`, and any bytes make either type.
+        let (entry, head) = unsafe { (next.entry.read(), next.entry.cast::<[u8; 16]>().read()) };
+        let (opcode, event, len) = (last_byte >> 4, entry.app_op, u32::from_be(entry.byte_cnt) as usize);
+        if entry.app != tags::TAG_MATCHING || matches!(opcode, MLX5_CQE_REQ | MLX5_CQE_REQ_ERR) {
+            return false;
+        }
+        let fault = (opcode == MLX5_CQE_RESP_ERR).then(|| self.fault());
+        let (matched, declined, finished) = match (event, fault) {
+            (tags::CONSUMED, _) => (true, false, false),
+            (tags::CONSUMED_DECLINED, _) => (true, true, false),
+            (tags::CONSUMED_WHOLE, _) => (true, false, true),
+            (tags::CONSUMED_WHOLE_DECLINED, _) => (true, true, true),
+            (tags::EXPECTED, _) => (false, false, true),
+            (tags::CANCELLED, _) => (false, true, true),
+            (tags::UNEXPECTED, None) => {
+                self.receive(next, last_byte, |qpn, packet| {
+                    handle(qpn, Cqe::Tagged(TagCqe::Unexpected(Ok(packet))));
+                    Some(())
+                });
+                return true;
+            }
+            (tags::UNEXPECTED, Some(fault)) => {
+                handle(self.qpn_and_counter(next).0, Cqe::Tagged(TagCqe::Unexpected(Err(fault))));
+                self.advance(true);
+                return true;
+            }
+            (tags::APPEND | tags::REMOVE | tags::SYNC, None) => {
+                let (succeeded, count) = (head[0] >> 7 == 1, u16::from_be_bytes([head[4], head[5]]));
+                handle(self.qpn_and_counter(next).0, Cqe::Tagged(TagCqe::Changed { succeeded, count }));
+                self.advance(false);
+                return true;
+            }
+            _ => return false,
+        };
+        let landing = match last_byte & MLX5_INLINE_SCATTER_64 {
+            0 => Landing::InPlace(len),
+            // SAFETY: the first half of a wide entry, which is ours too.
+            _ => Landing::Inline(unsafe { std::slice::from_raw_parts(next.entry.sub(1).cast(), len.min(64)) }),
+        };
+        let cqe = TagCqe::Entry {
+            index: u16::from_be(entry.app_info),
+            matched: (matched && fault.is_none()).then(|| zerocopy::transmute!(head)),
+            declined,
+            finished: fault.map(Err).or(finished.then_some(Ok(landing))),
+        };
+        handle(self.qpn_and_counter(next).0, Cqe::Tagged(cqe));
+        self.advance(false);
+        true
+    }
+
+    fn error_entry(&self) -> mlx5_err_cqe {
+        // SAFETY: the entry is ours until `advance`.
+        unsafe { self.cursor.next().entry.cast::<mlx5_err_cqe>().read() }
+    }
+
     /// What the next CQE says, which must be written, and neither a sound send nor a sound receive.
     #[cold]
     fn failure(&self) -> Cqe<'static> {
-        // SAFETY: the entry is ours until `advance`.
-        let entry = unsafe { self.cursor.next().entry.cast::<mlx5_err_cqe>().read() };
-        let fault = match entry.syndrome {
+        let entry = self.error_entry();
+        match entry.op_own >> 4 {
+            MLX5_CQE_REQ_ERR => Cqe::Sent(u16::from_be(entry.wqe_counter), Err(self.fault())),
+            MLX5_CQE_RESP_ERR => Cqe::ReceiveFailed(self.fault()),
+            // A kind of receive that no rustmx peer sends. It has used a slot all the same.
+            status => Cqe::ReceiveFailed(Fault::Other { status, vendor: 0 }),
+        }
+    }
+
+    fn fault(&self) -> Fault {
+        let entry = self.error_entry();
+        match entry.syndrome {
             MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR => Fault::NoAnswer,
             MLX5_CQE_SYNDROME_WR_FLUSH_ERR => Fault::Flushed,
             MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR => Fault::Aborted,
@@ -114,23 +180,17 @@ impl<R: ReceiveQueue> Mlx5Cq<R> {
             MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR => Fault::LocalLength,
             MLX5_CQE_SYNDROME_LOCAL_PROT_ERR => Fault::LocalProtection,
             status => Fault::Other { status, vendor: entry.vendor_err_synd },
-        };
-        match entry.op_own >> 4 {
-            MLX5_CQE_REQ_ERR => Cqe::Sent(u16::from_be(entry.wqe_counter), Err(fault)),
-            MLX5_CQE_RESP_ERR => Cqe::ReceiveFailed(fault),
-            // A kind of receive that no rustmx peer sends. It has used a slot all the same.
-            status => Cqe::ReceiveFailed(Fault::Other { status, vendor: 0 }),
         }
     }
 }
 
-impl<R: ReceiveQueue> Watch for Mlx5Cq<R> {
+impl<R: ReceiveQueue, const TAGS: bool> Watch for Mlx5Cq<R, TAGS> {
     fn may_have_cqe(&self) -> bool {
         self.cursor.next().is_written(self.cursor.last_byte())
     }
 }
 
-impl<R: ReceiveQueue> Cq for Mlx5Cq<R> {
+impl<R: ReceiveQueue, const TAGS: bool> Cq for Mlx5Cq<R, TAGS> {
     type Watch = NextCqe;
 
     #[inline(always)]
@@ -140,6 +200,9 @@ impl<R: ReceiveQueue> Cq for Mlx5Cq<R> {
             return false;
         }
         barrier::after_owner();
+        if TAGS && self.take_tagged(next, last_byte, &mut handle) {
+            return true;
+        }
         if last_byte >> 4 == MLX5_CQE_RESP_SEND {
             self.receive(next, last_byte, |qpn, packet| {
                 handle(qpn, Cqe::Received(packet));
@@ -158,7 +221,7 @@ impl<R: ReceiveQueue> Cq for Mlx5Cq<R> {
     #[inline(always)]
     fn poll_receive<T>(&mut self, take: impl FnOnce(u32, &[u8]) -> Option<T>) -> Option<T> {
         let (next, last_byte) = (self.cursor.next(), self.cursor.last_byte());
-        if !next.is_written_with(last_byte, MLX5_CQE_RESP_SEND) {
+        if TAGS || !next.is_written_with(last_byte, MLX5_CQE_RESP_SEND) {
             return None;
         }
         barrier::after_owner();

@@ -3,8 +3,8 @@
 use super::atomic::AtomicSegment;
 use super::barrier;
 use super::doorbell::Doorbell;
-use crate::driver::Fault;
 use crate::driver::sq::*;
+use crate::driver::{Change, Fault};
 use crate::{During, Error};
 use rustmx_verbs_sys::QueuePair;
 use rustmx_verbs_sys::abi::*;
@@ -122,6 +122,20 @@ impl Mlx5Sq {
     /// Its QP has been through the reset state.
     pub fn restart(&mut self) {
         self.cursors = Cursors::new(self.cursors.limit);
+    }
+
+    /// Changes the tag list of the QP's SRQ. It takes one WQEBB, and completes with a CQE of the list's.
+    pub fn change_list(&mut self, change: Change) {
+        let segment = super::tags::segment(change);
+        let mut len = self.write_av(None);
+        self.put(len, segment);
+        len += size_of_val(&segment);
+        if let Change::Append { into, .. } = change {
+            self.put(len, pointer_to(into));
+            len += UNIT;
+        }
+        let wqebbs = &self.next_wqebbs()[..1];
+        self.announce(self.cursors.head, wqebbs, plain(MLX5_OPCODE_TAG_MATCHING), len, Signal::Seldom, None);
     }
 
     fn post(&mut self, command: Command, len: usize, signal: Signal) {
