@@ -89,7 +89,7 @@ fn room(len: usize) -> Result<Vec<u8>, Error> {
 
 /// # Safety
 /// The order's buffers are live, and its result stays so until its request ends.
-unsafe fn stage(order: &Order, plans: &mut Plans) -> Result<Box<Staged>, Error> {
+unsafe fn stage(order: &Order, result_len: usize, plans: &mut Plans) -> Result<Box<Staged>, Error> {
     // SAFETY: the caller's promise.
     unsafe {
         let mut buffer = |data: &Data| MpiBuffer::new(data.base, data.len, data.layout, null_mut(), plans);
@@ -99,8 +99,8 @@ unsafe fn stage(order: &Order, plans: &mut Plans) -> Result<Box<Staged>, Error> 
         for source in sources.into_iter().flatten().filter(|source| source.len > 0) {
             filled += buffer(source).pack(0, &mut data[filled..][..source.len], Stores::Cached);
         }
-        let destination = (!order.result.layout.is_null()).then(|| buffer(&order.result));
-        let result = room(destination.as_ref().map_or(0, Buffer::size))?;
+        let destination = (!order.result.layout.is_null() && result_len > 0).then(|| buffer(&order.result));
+        let result = room(if destination.is_some() { result_len } else { 0 })?;
         Ok(Box::new(Staged { data, result, destination, request: order.request }))
     }
 }
@@ -122,12 +122,18 @@ pub unsafe extern "C" fn rustmx_window_issue(window: &Window, order: &Order) -> 
     let Order { target, data, result, .. } = order;
     // SAFETY: the caller is inside an MPI call, and lends us its buffers. What is staged lasts until its ticket is back.
     unsafe {
-        let (data, result) = (Lent::new(data.base, data.len), Lent::new(result.base, result.len));
-        let mut operation = Operation { action, shape: target.shape(), data, result, ticket: 0 };
+        // As with a message, whichever side receives may have room to spare.
+        let mut shape = target.shape();
+        if matches!(action, Action::Put | Action::Accumulate(_)) {
+            shape.len = shape.len.min(data.len);
+        }
+        let result_len = result.len.min(shape.len);
+        let (data, result) = (Lent::new(data.base, data.len), Lent::new(result.base, result_len));
+        let mut operation = Operation { action, shape, data, result, ticket: 0 };
         if order.request.is_null() && order.data.layout.is_null() && order.compare.is_null() {
             return verdict(window.handle().issue(target.rank, target.place, operation));
         }
-        let staged = match with(|shim| stage(order, &mut shim.plans)) {
+        let staged = match with(|shim| stage(order, result_len, &mut shim.plans)) {
             Ok(staged) => Box::into_raw(staged),
             Err(error) => return verdict(Err(error)),
         };

@@ -87,9 +87,10 @@ test_a_partition_ends_the_job_and_a_long_computation_does_not() {
     local settings=(--mca mtl_rustmx_interfaces fast --mca mtl_rustmx_peer_timeout 2)
     across "wire fast 10.1.0.1/24 10.1.0.2/24; $cable" "${settings[@]}" "$(program talk)" "then" "sleep 5"
     talked
-    across "wire fast 10.1.0.1/24 10.1.0.2/24; $cable" "${settings[@]}" "$(program talk)" "then" \
-        "ip neighbour replace 10.1.0.1 lladdr 02:00:00:00:00:99 dev fast"
+    across "wire fast 10.1.0.1/24 10.1.0.2/24; $cable" "${settings[@]}" --mca mtl_rustmx_hang_report 1 \
+        "$(program talk)" "then" "ip neighbour replace 10.1.0.1 lladdr 02:00:00:00:00:99 dev fast"
     failed && says "has failed: tcp to 10.1.0." && says "does not answer for 2 s"
+    says "delayed connections" && says "has had no answer for"
 }
 
 test_a_job_on_one_host_opens_no_port_until_it_spawns_on_another() {

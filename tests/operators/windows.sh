@@ -66,11 +66,11 @@ test_the_card_does_all_of_a_windows_atomics_or_none() {
 test_errors_types_and_locks_hold_on_every_path() {
     use_component
     for transports in auto self,tcp; do
-        windows $transports 2 one_sided errors,types,exclusion "${flavors[@]}"
+        windows $transports 2 one_sided errors,types,roomy,exclusion "${flavors[@]}"
         windows $transports 3 one_sided errors,types,exclusion,threads "${flavors[@]}"
     done
     options=(--mca mtl_rustmx_shortcut no)
-    windows auto 2 one_sided errors,types,exclusion "${flavors[@]}"
+    windows auto 2 one_sided errors,types,roomy,exclusion "${flavors[@]}"
 }
 
 test_a_target_may_compute_on_its_node_or_with_a_progress_thread() {

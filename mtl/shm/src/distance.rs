@@ -4,7 +4,6 @@
 //! line back from the reader takes several times as long as sending it through memory. The system's own topology
 //! cannot tell us: ranks may be unbound, and a virtual machine's cores move.
 
-use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
 use rustmx_memory::machine;
@@ -23,8 +22,6 @@ const HANDLING: Duration = Duration::from_nanos(20);
 pub struct Distance {
     /// Far samples less near ones, within `CONVICTION` of zero.
     votes: i8,
-    /// Counts stores that were slow though we had just read their lines, and then the samples until the next trial.
-    slow_stores: u8,
     /// A running mean of the samples.
     journey: Duration,
     pub pace: Pace,
@@ -33,7 +30,7 @@ pub struct Distance {
 impl Default for Distance {
     fn default() -> Self {
         let journey = FAR / 2;
-        Self { votes: 0, slow_stores: 0, journey, pace: pace(0, journey) }
+        Self { votes: 0, journey, pace: pace(0, journey) }
     }
 }
 
@@ -54,21 +51,6 @@ impl Distance {
         if let (true, took) = time(fetch) {
             self.note(took);
         }
-    }
-
-    /// Whether to answer in the lines last read, which `store` writes to. Between far cores that beats streaming stores
-    /// only if a reader takes a line over, and a near one loses nothing either way.
-    pub fn answers_in_place(&mut self, store: Option<impl FnOnce()>) -> bool {
-        if self.pace.stores == Stores::Cached {
-            self.slow_stores = 0;
-        } else if self.slow_stores >= CONVICTION as u8 {
-            self.slow_stores = self.slow_stores.wrapping_add(1);
-        } else if let Some(store) = store {
-            // Earlier stores must not count.
-            fence(SeqCst);
-            self.slow_stores = if time(store).1 >= FAR.max(self.journey * 3 / 4) { self.slow_stores + 1 } else { 0 };
-        }
-        self.slow_stores < CONVICTION as u8
     }
 
     fn note(&mut self, took: Duration) {

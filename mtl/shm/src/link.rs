@@ -1,7 +1,6 @@
 //! Sends to one peer, through its inbox or a ring of our own.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustmx_transport::{Pace, Stores};
 
@@ -54,7 +53,6 @@ impl Link {
         if producer.pooled_bytes.wrapping_sub(*sampled) >= SAMPLE_BYTES {
             *sampled = producer.pooled_bytes;
             self.distance.sample(|| producer.refresh_credit());
-            self.mailbox.pair.suspended.store(!self.distance.answers_in_place(producer.warm_store()), Relaxed);
             // A reader of memory does best with one unbroken stream.
             producer.space_frames(producer.writes_warm() || self.distance.pace.stores == Stores::Cached);
         }

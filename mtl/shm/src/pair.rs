@@ -6,7 +6,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::pool::{OWNER, Pool, Run};
 
@@ -31,14 +31,12 @@ pub struct Pair<'a> {
     /// The runs last read, as our own frames would name them. The latest is at `latest`, and the default is none.
     warm: [AtomicU32; REMEMBERED],
     latest: AtomicU32,
-    /// Timings show that it gains nothing here.
-    pub suspended: AtomicBool,
 }
 
 impl<'a> Pair<'a> {
     pub fn new(peer: u64, theirs: Pool<'a>) -> Self {
-        let (home, warm, latest, suspended) = Default::default();
-        Self { peer, theirs, home, warm, latest, suspended }
+        let (home, warm, latest) = Default::default();
+        Self { peer, theirs, home, warm, latest }
     }
 
     fn step(&self, by: u32) -> &AtomicU32 {
@@ -49,9 +47,7 @@ impl<'a> Pair<'a> {
 
     /// `run` has been read and freed.
     pub fn remember(&self, run: Run) {
-        if !self.suspended.load(Relaxed) {
-            self.step(1).store(run.reversed().0, Relaxed);
-        }
+        self.step(1).store(run.reversed().0, Relaxed);
     }
 
     pub fn has_warm_run(&self) -> bool {

@@ -7,7 +7,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::cell::{Area, AtomicU64, Bytes, prefetch_to_read};
 use crate::pair::Pair;
@@ -126,16 +126,6 @@ impl<'a> Producer<'a> {
     /// Whether the next long frames are likely to go to lines that we have just read.
     pub fn writes_warm(&self) -> bool {
         (self.is_warm && !self.room.is_empty()) || self.pair.has_warm_run()
-    }
-
-    /// A function that stores to a line that we have read, and waits until the line is ours.
-    pub fn warm_store(&mut self) -> Option<impl FnOnce()> {
-        let (data, start) = (self.data, self.room.start as usize + self.room.len() / 2);
-        (self.is_warm && !self.room.is_empty()).then_some(move || {
-            // SAFETY: the byte lies in the unused part of a run that we hold, and we stay borrowed.
-            unsafe { data.write(start..start + 1, |byte| byte[0] = 0) };
-            std::sync::atomic::fence(SeqCst);
-        })
     }
 
     /// Leaves room between frames of middling length, or not.

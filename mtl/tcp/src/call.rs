@@ -148,7 +148,12 @@ impl Call {
                 Some(_) => return Err(stranger()),
             },
             // Its call has broken off, so ours may do after all.
-            Stage::Crossed(since) if since.elapsed() >= CONNECT_LIMIT => Stage::Due(since),
+            Stage::Crossed(since) if since.elapsed() >= CONNECT_LIMIT => {
+                if since - self.start > 2 * CONNECT_LIMIT {
+                    return Err(io::Error::other("it holds an earlier connection that has broken"));
+                }
+                Stage::Due(since)
+            }
             stage => stage,
         }))
     }

@@ -150,7 +150,7 @@ impl<H: Host> Handle<H> {
         let Operation { action, shape, data, result, .. } = &operation;
         if data.len() != action.data_len(shape.len) || result.len() != action.result_len(shape.len) {
             return Err(Error::Type(format!(
-                "the origin's buffer has {} bytes and the target's has {}; give both the same number of elements",
+                "the origin's buffer has {} bytes and the target's has {}; the side that receives must have room for all",
                 if data.len() != action.data_len(shape.len) { data.len() } else { result.len() },
                 shape.len
             )));

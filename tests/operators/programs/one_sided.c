@@ -136,6 +136,26 @@ static void types(const char *flavor)
     close_window(&window);
 }
 
+/* Whichever side receives may have more room than the other fills. */
+static void roomy(const char *flavor)
+{
+    window_t window = open_window(flavor, 8, WORLD);
+    int peer = (rank + 1) % size, out[] = {1, 2, 3}, in[] = {9, 9, 9, 9, 9, 9}, *cells = (int *)window.cells;
+    MPI_Datatype sparse;
+    MPI_Type_vector(3, 1, 2, MPI_INT, &sparse);
+    MPI_Type_commit(&sparse);
+    MPI_Win_fence(0, window.win);
+    MPI_Put(out, 2, MPI_INT, peer, place(&window, peer, 0), 1, sparse, window.win);
+    MPI_Accumulate(out, 1, MPI_INT, peer, place(&window, peer, 4), 3, MPI_INT, MPI_SUM, window.win);
+    MPI_Win_fence(0, window.win);
+    MPI_Get(in, 1, sparse, peer, place(&window, peer, 1), 2, MPI_INT, window.win);
+    MPI_Win_fence(0, window.win);
+    CHECK(memcmp(cells, (int[]){1, 0, 2, 0, 0, 0, 0, 0, 1, 0, 0}, 11 * sizeof(int)) == 0);
+    CHECK(memcmp(in, (int[]){2, 9, 0, 9, 9, 9}, sizeof in) == 0);
+    MPI_Type_free(&sparse);
+    close_window(&window);
+}
+
 /* An exclusive lock makes a read and a write one step. */
 static void exclusion(const char *flavor)
 {
@@ -202,7 +222,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(const char *flavor);
     } cases[] = {CASE(errors), CASE(overrun), CASE(passive), CASE(passive_copies),
-                 CASE(types),  CASE(exclusion), CASE(threads), CASE(stuck)};
+                 CASE(types),  CASE(exclusion), CASE(threads), CASE(stuck), CASE(roomy)};
     int level;
     MPI_Init_thread(&argc, &argv, strstr(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
     MPI_Comm_rank(WORLD, &rank);
