@@ -10,9 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 import stacks
-import sweep
 from rounds import FEWEST_SAMPLES
-from stacks import OB1, UCX, Job, JobError, Stack
+from stacks import OB1, OB1_TCP, UCX, UCX_TCP, Job, JobError, Stack
 
 PEERS = ("ob1", "ucx", "ob1/5", "ucx/5", "intel")
 OURS = "rustmx"
@@ -78,7 +77,7 @@ class Field:
     def peers(self) -> list[Stack]:
         peers = [stacks.open_mpi("ob1", OB1), ucx := stacks.open_mpi("ucx", UCX)]
         try:
-            ucx.build(self.scratch).run(sweep.arguments([]))
+            ucx.build(self.scratch).run([stacks.NO_WORKLOAD])
         except JobError:
             print("ucx is left out: this Open MPI cannot start it.")
             peers.remove(ucx)
@@ -87,6 +86,17 @@ class Field:
         if self.intel:
             peers.append(stacks.intel_mpi(self.intel))
         return peers
+
+    @cached_property
+    def over_tcp(self) -> list[Stack]:
+        """The peers and rustmx, each confined to TCP on loopback."""
+        # Open MPI 4.1 has windows over TCP only in a component that Debian turns off.
+        entrants = [stacks.open_mpi("ob1", [*OB1_TCP, "--mca", "osc", "pt2pt"]), stacks.open_mpi("ucx", UCX_TCP)]
+        if self.ompi5:
+            entrants += [stacks.open_mpi("ob1/5", OB1_TCP, self.ompi5), stacks.open_mpi("ucx/5", UCX_TCP, self.ompi5)]
+        if self.intel:
+            entrants.append(stacks.intel_mpi(self.intel, tcp=True))
+        return [*entrants, stacks.confined(self.rustmx, "self,tcp")]
 
     @property
     def rustmx(self) -> Stack:

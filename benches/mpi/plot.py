@@ -22,6 +22,7 @@ COLOURS = {
     "ucx/5": "#CC79A7",
     "intel": "#555555",
 }
+TICKS = [8**power for power in range(9)]
 CHARTS = (
     ("latency", "Ping-pong latency, lower is better", "µs one way", "log"),
     ("bandwidth", "Streaming bandwidth, higher is better", "GB/s", "linear"),
@@ -52,9 +53,9 @@ def write(rounds: Rounds, folder: Path) -> None:
         for stack, curve in curves.items():
             values = [point[field] for point in curve.values()]
             width = 2.5 if stack == "rustmx" else 1.2
-            axes.plot(list(curve), values, label=stack, color=COLOURS[stack], linewidth=width, marker=".")
+            axes.plot(list(curve), values, label=stack, color=COLOURS[stack], linewidth=width)
         axes.set_xscale("log", base=2)
-        axes.set_xticks(sweep.POWERS[1::2], [sweep.label(size) for size in sweep.POWERS[1::2]])
+        axes.set_xticks(TICKS, [sweep.label(size) for size in TICKS])
         hop = median(rounds.hops[distance])
         axes.set(title=f"{title} (cache-line hop {hop:.0f} ns)", xlabel="message size", ylabel=unit, yscale=scale)
         axes.yaxis.set_major_formatter("{x:g}")

@@ -25,7 +25,11 @@ RUSTMX = ["--mca", "pml", "cm", "--mca", "mtl", "rustmx"]
 OB1 = ["--mca", "pml", "ob1", "--mca", "btl", LOCAL_BTLS]
 # Without a card, Open MPI takes UCX only when told that any transport and device will do.
 ANY_UCX = ["--mca", "pml", "ucx", "--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"]
-UCX = [*ANY_UCX, "-x", "UCX_TLS=sm,self"]
+UCX = [*ANY_UCX, "--mca", "osc", "ucx", "-x", "UCX_TLS=sm,self"]
+OB1_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+UCX_TCP = [*ANY_UCX, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self", "-x", "UCX_NET_DEVICES=lo"]
+# A prefix that begins no workload's name, so that a job only starts and ends.
+NO_WORKLOAD = "none"
 MLX5 = ("rc_mlx5", "dc_mlx5", "ud_mlx5")
 
 
@@ -93,6 +97,16 @@ class Job:
         return [Sample(row[0], *map(float, row[1:])) for row in rows if len(row) == len(Sample._fields)]
 
 
+@dataclass(frozen=True)
+class Programs:
+    """Several programs on one stack, each of which runs the workloads that it has."""
+
+    jobs: list[Job]
+
+    def run(self, arguments: Sequence[str]) -> list[Sample]:
+        return [sample for job in self.jobs for sample in job.run(arguments)]
+
+
 def execute(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
         done = subprocess.run(
@@ -157,8 +171,9 @@ def open_mpi(name: str, flags: Sequence[str], folder: Path | None = None) -> Sta
     return Stack(name, [mpicc], [mpirun, *flags], placement)
 
 
-def intel_mpi(folder: Path) -> Stack:
-    settings = [f"I_MPI_ROOT={folder}", "I_MPI_FABRICS=shm", f"LD_LIBRARY_PATH={folder}/lib"]
+def intel_mpi(folder: Path, *, tcp: bool = False) -> Stack:
+    over_tcp = ["I_MPI_FABRICS=ofi", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo", f"FI_PROVIDER_PATH={folder}/lib"]
+    settings = [f"I_MPI_ROOT={folder}", f"LD_LIBRARY_PATH={folder}/lib", *(over_tcp if tcp else ["I_MPI_FABRICS=shm"])]
     return Stack(
         "intel",
         ["cc", f"-I{folder}/include", f"-L{folder}/lib", "-Wl,--no-as-needed", "-lmpi"],
@@ -172,5 +187,5 @@ def rustmx(flags: Sequence[str] = ()) -> Stack:
 
 
 def confined(stack: Stack, transport: str) -> Stack:
-    """rustmx with this transport alone, which then carries even a rank's messages to itself."""
+    """rustmx with these transports alone. Without `self`, they carry even a rank's messages to itself."""
     return stack.with_flags("--mca", "mtl_rustmx_transports", transport)

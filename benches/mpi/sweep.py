@@ -1,13 +1,13 @@
 """Latency and bandwidth against message size."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-POWERS = [1 << power for power in range(3, 23)]
-# The last sizes of rustmx's protocols on shm: a payload within its slot (36 bytes, but sizes are whole words),
-# one that is never streamed, one piece, the shortest pieces, and an eager message.
-EDGES = [32, 312, 8 << 10, 32 << 10, 64 << 10]
-SIZES = sorted({*POWERS, *(size * 3 // 2 for size in POWERS[1:-1]), *(edge + 8 for edge in EDGES)})
+PROGRAM = "sweep.c"
+LONGEST = 64 << 20
+STEP = 1.25
+SIZES = sorted({min(round(STEP**power), LONGEST) for power in range(math.ceil(math.log(LONGEST, STEP)) + 1)})
 
 
 class Point(NamedTuple):
@@ -18,7 +18,7 @@ class Point(NamedTuple):
 
 
 def arguments(sizes: Iterable[int]) -> list[str]:
-    return ["--sweep", *map(str, sizes)]
+    return list(map(str, sizes))
 
 
 def workloads(size: int) -> tuple[str, str]:

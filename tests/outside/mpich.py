@@ -70,7 +70,9 @@ MENDED = {
 
 SHORT_SUITES = ("errors", "pt2pt", "datatype", "rma", "rma-errors")
 # These move gigabytes, or hundreds of thousands of messages.
-LONG = re.compile(r"large|huge_(anysrc|dupcomm)|many|flood|sendall|pingping|65530|bench|contention|contig,|atomic_|flush_")
+LONG = re.compile(
+    r"large|huge_(anysrc|dupcomm)|many|flood|sendall|pingping|65530|bench|contention|contig,|atomic_|flush_"
+)
 
 
 def stale(product: Path) -> bool:

@@ -10,7 +10,7 @@ from field import Field
 from rounds import Rounds
 
 PAIRS = [*((name, 4096, 40960) for name in short_paths.DEEP), ("communicators", 100, 1000)]
-# More than shm has rings, and few enough to start on two cores.
+# More than shm has rings (28), and few enough to start on two cores.
 IDLE_PEERS = (1, 8, 32)
 # Enough calls for shm to review its rings twice. On the software card, each is a round trip to another process.
 IDLE_CALLS = {"shm": 65536} | dict.fromkeys(stacks.MLX5, 4096)

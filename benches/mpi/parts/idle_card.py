@@ -3,7 +3,6 @@
 import re
 
 import stacks
-import sweep
 import table
 from field import Field
 from rounds import DISTANCES, TOO_FEW, Rounds
@@ -15,7 +14,7 @@ MOST_ADDED = 0.10
 
 def opened(job: Job) -> list[str]:
     """The RDMA transports that a rank says it opened."""
-    said = stacks.execute(["env", "OMPI_MCA_mtl_rustmx_verbose=1", *job.command, *sweep.arguments([])]).stderr
+    said = stacks.execute(["env", "OMPI_MCA_mtl_rustmx_verbose=1", *job.command, stacks.NO_WORKLOAD]).stderr
     return sorted(set(re.findall(r"opened (\w+) on mlx5_0", said)))
 
 

@@ -52,6 +52,8 @@ def run(field: Field) -> list[str]:
         rows.append([f"{size:,}", *figures, f"{growth:.2f}", table.verdict(growth <= FLAT)])
         misses += [f"{size} bytes {growth:.2f}"] * (growth > FLAT)
     header = ["Bytes", *(f"{what}, {count}" for what in ("Instructions", "Misses") for count in NEIGHBOURS)]
-    title = "One send and one receive, by the number of neighbours. The misses are callgrind's, which knows no other core."
+    title = (
+        "One send and one receive, by the number of neighbours. The misses are callgrind's, which knows no other core."
+    )
     table.show(title, [*header, "Growth", "Verdict"], rows)
     return misses

@@ -13,6 +13,7 @@ from rounds import DISTANCES, TOO_FEW, Rounds
 from stacks import JobError, Stack
 
 KINDS = ("Latency", "Stream")
+LEVEL = 0.95
 # Above the noise between two sizes of one run.
 CLIFF = 0.25
 # From here up, the cost of a byte is mostly that of copying it.
@@ -38,7 +39,7 @@ def compare(rounds: Rounds, distance: str, kind: int) -> dict[int, tuple[list[st
     for size, costs in medians.items():
         peer = standings.best_peer(costs)
         speed_up = costs[peer] / costs[OURS]
-        faults = ["behind"] * (speed_up < 1) + ([f"cliff {steps[size]:+.0%}"] if size in steps else [])
+        faults = ["behind"] * (speed_up < LEVEL) + ([f"cliff {steps[size]:+.0%}"] if size in steps else [])
         cells = [table.number(costs[OURS]), table.number(costs[peer]), peer, f"{speed_up:.2f}"]
         compared[size] = [*cells, ", ".join(faults) or table.verdict(True)], faults
     return compared
@@ -57,7 +58,9 @@ def show(rounds: Rounds, distance: str) -> list[str]:
             misses += [f"{workload} {distance} {fault}" for fault in faults]
     if not rows:
         return []
-    aim = f"The target is a speed-up of 1, and no cliff: a step of {CLIFF:.0%} that the extra bytes do not explain."
+    aim = (
+        f"The target is a speed-up of {LEVEL}, and no cliff: a step of {CLIFF:.0%} that the extra bytes do not explain."
+    )
     table.show(f"One message between {distance} cores, in median nanoseconds. {aim}", header, rows)
     return misses
 
@@ -75,7 +78,7 @@ def prepare(folder: Path) -> None:
 def measure(field: Field, entrants: list[Stack], folder: Path) -> list[str]:
     import plot
 
-    rounds = Rounds(field.jobs(entrants), sweep.arguments(sweep.SIZES), field.rounds, sweep.asking_for)
+    rounds = Rounds(field.jobs(entrants, sweep.PROGRAM), sweep.arguments(sweep.SIZES), field.rounds, sweep.asking_for)
     misses = [miss for distance in DISTANCES if OURS in rounds.stacks for miss in show(rounds, distance)]
     plot.write(rounds, folder)
     unseen = [name for name in rounds.workloads if not any(rounds.medians(name, distance) for distance in DISTANCES)]

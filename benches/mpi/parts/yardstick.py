@@ -1,4 +1,4 @@
-"""The workloads of targets.tsv against every peer, those of calls.c, and short ones under MPI_THREAD_MULTIPLE."""
+"""The workloads of targets.tsv against every peer, over shared memory and TCP, and short ones under MPI_THREAD_MULTIPLE."""
 
 import csv
 from collections.abc import Sequence
@@ -6,22 +6,29 @@ from collections.abc import Sequence
 import stacks
 import standings
 from field import Field
-from rounds import DISTANCES, LIMIT, Rounds
-from stacks import Stack
+from rounds import LIMIT, Rounds, Runnable
+from stacks import Programs, Stack
 
 Targets = dict[str, dict[str, float]]
+PROGRAMS = ("workloads.c", "calls.c", "windows.c")
+CALLS = ["synchronous", "probed", "persistent", "type_short", "type_once"]
+TCP = "tcp"
 
 
 def read_targets() -> Targets:
     with (stacks.HERE / "targets.tsv").open() as table:
         rows = csv.DictReader(table, delimiter="\t")
-        return {row["workload"]: {distance: float(row[distance]) for distance in DISTANCES} for row in rows}
+        return {row.pop("workload"): {way: float(cell) for way, cell in row.items() if cell != "-"} for row in rows}
+
+
+def programs(field: Field, entrants: list[Stack]) -> dict[str, Runnable]:
+    return {stack.name: Programs([stack.build(field.scratch, source) for source in PROGRAMS]) for stack in entrants}
 
 
 def race(field: Field, entrants: list[Stack], prefixes: Sequence[str]) -> list[str]:
     targets = read_targets()
     # MPI only starts and binds the two processes that find the limits.
-    jobs = field.jobs(entrants) | field.jobs([stacks.open_mpi(LIMIT, stacks.OB1)], "limits.c")
+    jobs = programs(field, entrants) | field.jobs([stacks.open_mpi(LIMIT, stacks.OB1)], "limits.c")
     rounds = Rounds(jobs, prefixes, field.rounds, asking_for=list)
     return standings.show("One message", rounds, lambda workload, distance: targets[workload][distance])
 
@@ -31,8 +38,13 @@ def run(field: Field) -> list[str]:
 
 
 def run_calls(field: Field) -> list[str]:
-    rounds = Rounds(field.jobs(field.peers + field.ours, "calls.c"), [], field.rounds)
-    return standings.show("One message, by other calls", rounds)
+    return race(field, field.peers + field.ours, CALLS)
+
+
+def run_tcp(field: Field) -> list[str]:
+    targets = {workload: wanted[TCP] for workload, wanted in read_targets().items() if TCP in wanted}
+    rounds = Rounds(programs(field, field.over_tcp), list(targets), field.rounds, asking_for=list)
+    return standings.show("One message over TCP on loopback", rounds, lambda workload, _: targets[workload])
 
 
 def run_threads(field: Field) -> list[str]:
