@@ -11,4 +11,5 @@ deb: setup-deb component
 	@scripts/build-deb "$(RUSTMX_COMPONENT_DIR)/$(COMPONENT)" "$(TARGET)/deb"
 
 test-operators: setup-operators component
-	tests/operators/run $(or $(OPERATORS),hazards messages manual counters registrations windows networks installs)
+	$(CARGO) build --quiet --workspace --bin rustmx
+	tests/operators/run $(or $(OPERATORS),hazards messages manual hangs counters registrations windows networks installs)

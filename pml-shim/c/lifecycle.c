@@ -27,6 +27,9 @@ static const RustmxHost host = {
     .address = shim_address,
     .describe = shim_describe,
     .member = shim_member,
+    .communicator_name = shim_communicator_name,
+    .collective = shim_collective,
+    .is_finalizing = shim_is_finalizing,
 };
 
 /* Most faults strike every rank alike. The first rank speaks at once, and the others only if the job outlives it. */

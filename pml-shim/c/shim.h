@@ -70,6 +70,11 @@ int shim_add_comm(ompi_communicator_t *comm);
 int shim_del_comm(ompi_communicator_t *comm);
 uint64_t shim_member(void *comm, bool local, uint32_t rank);
 
+/* names.c */
+void shim_communicator_name(void *comm, char *out, size_t room);
+const char *shim_collective(int32_t tag);
+bool shim_is_finalizing(void);
+
 /* layout.c */
 /* Each loop that repeats doubles a type's size at least, so no type nests more of them. */
 enum { SHIM_MOST_LOOPS = 64 };

@@ -89,6 +89,11 @@ pub struct Host {
     pub describe: unsafe extern "C" fn(name: u64, out: *mut c_char, room: usize),
     /// The name of a rank in a communicator's local or remote group.
     pub member: unsafe extern "C" fn(communicator: *mut c_void, local: bool, rank: u32) -> u64,
+    /// What `MPI_Comm_get_name` would say, or the name that Open MPI has made up.
+    pub communicator_name: unsafe extern "C" fn(communicator: *mut c_void, out: *mut c_char, room: usize),
+    /// The operation that a negative tag belongs to, as a static string.
+    pub collective: extern "C" fn(tag: i32) -> *const c_char,
+    pub is_finalizing: extern "C" fn() -> bool,
 }
 
 /// Set before any operation can begin.
@@ -134,6 +139,24 @@ impl Group for Communicator {
     fn other_members(&self) -> Vec<PeerName> {
         self.other_sources().into_iter().chain(self.names(true, self.others(self.local_size))).collect()
     }
+
+    fn name(&self) -> Option<String> {
+        // SAFETY: the engine drops this before the communicator loses its name, and it writes no more than has room.
+        Some(written(|out, room| unsafe { (host().communicator_name)(self.handle, out, room) }))
+            .filter(|name| !name.is_empty())
+    }
+
+    fn collective(&self, tag: i32) -> Option<String> {
+        // SAFETY: it is a static C string.
+        Some(unsafe { CStr::from_ptr((host().collective)(tag)) }.to_string_lossy().into())
+    }
+}
+
+/// The C string that `write` leaves in the room that it is given.
+fn written(write: impl FnOnce(*mut c_char, usize)) -> String {
+    let mut text = [0u8; 320];
+    write(text.as_mut_ptr().cast(), text.len() - 1);
+    CStr::from_bytes_until_nul(&text).expect("the last byte is zero").to_string_lossy().into()
 }
 
 impl Directory for &'static Host {
@@ -150,9 +173,7 @@ impl Directory for &'static Host {
     }
 
     fn describe(&mut self, name: PeerName) -> String {
-        let mut text = [0u8; 320];
         // SAFETY: it writes at most that many bytes.
-        unsafe { (self.describe)(name.0, text.as_mut_ptr().cast(), text.len() - 1) };
-        CStr::from_bytes_until_nul(&text).expect("the last byte is zero").to_string_lossy().into()
+        written(|out, room| unsafe { (self.describe)(name.0, out, room) })
     }
 }

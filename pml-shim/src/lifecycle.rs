@@ -188,7 +188,8 @@ pub unsafe extern "C" fn rustmx_start(
         return false;
     }
     HOST.get_or_init(|| host);
-    let engine = Engine::new(transports, Box::new(host), settings.engine);
+    let mut engine = Engine::new(transports, Box::new(host), settings.engine);
+    engine.fabric().allow_inquiries(place.name, || (crate::host::host().is_finalizing)());
     let shim = Shim {
         engine,
         plans: Plans::default(),

@@ -11,6 +11,7 @@ mod perf;
 mod protocol;
 mod settings;
 mod survey;
+mod why;
 mod worker;
 
 use std::process::ExitCode;
@@ -23,7 +24,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// As clap exits on a wrong argument.
 const BAD_USAGE: u8 = 2;
 
-/// Inspect, check and measure rustmx's transports, without MPI.
+/// Inspect, check and measure rustmx's transports without MPI, and explain a job that hangs.
 #[derive(Parser)]
 #[command(name = "rustmx", version)]
 struct Arguments {
@@ -42,6 +43,8 @@ enum Command {
     Check(check::Options),
     /// Measure latency, message rate and bandwidth by size
     Perf(perf::Options),
+    /// Say what the ranks of a running job are waiting for
+    Why(why::Options),
     #[command(hide = true)]
     Worker,
 }
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Command::Info(options) => info::run(&options, &choices()),
         Command::Check(options) => check::run(&options, &choices()),
         Command::Perf(options) => perf::run(&options, &choices()),
+        Command::Why(options) => why::run(&options),
         Command::Worker => worker::run(),
     };
     match result {

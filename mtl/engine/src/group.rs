@@ -20,6 +20,16 @@ pub trait Group: Send {
     fn other_members(&self) -> Vec<PeerName> {
         self.other_sources()
     }
+
+    /// What the program calls the communicator.
+    fn name(&self) -> Option<String> {
+        None
+    }
+
+    /// The operation that a negative tag belongs to, such as `MPI_Barrier`.
+    fn collective(&self, _tag: i32) -> Option<String> {
+        None
+    }
 }
 
 /// Those of the open contexts.

@@ -19,6 +19,8 @@ const TIME_TO_CANCEL: Duration = Duration::from_secs(5);
 
 impl<B: Buffer> State<B> {
     pub(crate) fn make_round(&mut self, fabric: &mut Fabric<impl Transport>, look: &Look) {
+        // First, since the rest forgets the last probe.
+        self.answer_if_asked(fabric, look.idle.end);
         self.receives.trim();
         rustmx_memory::gpu::tidy();
         if self.completions.is_empty() {

@@ -1,5 +1,6 @@
 //! The fabric itself, and the ways to send through it.
 
+use rustmx_inquiry::Answerer;
 use rustmx_transport::{Lane, PeerId, Sink, Transport};
 
 use crate::peers::{Directory, Health, Peers};
@@ -21,6 +22,8 @@ pub struct Fabric<T> {
     pub(crate) set_aside: Option<SetAside>,
     /// The process is ending, so a peer that ends too is no news.
     pub(crate) parting: bool,
+    /// Present if `rustmx why` can ask this process.
+    pub answerer: Option<Box<Answerer>>,
 }
 
 /// What a transport has found that only the program's own thread may act on.
@@ -36,7 +39,8 @@ impl<T: Transport> Fabric<T> {
     /// With `punctual`, idle time is measured closely even where each poll yields a busy core.
     pub fn new(transport: T, directory: Box<dyn Directory>, punctual: bool) -> Self {
         let (peers, watch) = (Peers::new(directory), Watch::new(punctual));
-        Self { transport, peers, watch, notices_wait: false, guest_owes: false, set_aside: None, parting: false }
+        let (set_aside, answerer) = (None, None);
+        Self { transport, peers, watch, notices_wait: false, guest_owes: false, set_aside, parting: false, answerer }
     }
 
     /// The lane to a peer, connected on first use. `None` if the peer has failed, now or before.

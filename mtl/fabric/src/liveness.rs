@@ -23,7 +23,7 @@ impl<T: Transport> Fabric<T> {
         client.look_around(self, &look);
         if look.starts_round {
             let backlogged: Vec<_> = self.peers.backlogs.iter().map(|&(peer, _)| peer).collect();
-            let awaited = self.peers.tell_guest(|guest, _| guest.awaited()).unwrap_or_default();
+            let awaited = self.awaited_by_guest();
             backlogged.into_iter().chain(awaited).for_each(|peer| self.check(peer, &look));
             self.settle(client);
         }

@@ -1,6 +1,7 @@
 //! The fabric's part of the report of a rank that seems to hang.
 
-use rustmx_transport::Transport;
+use rustmx_inquiry::{Answerer, Rank};
+use rustmx_transport::{PeerId, PeerName, Transport};
 
 use crate::fabric::Fabric;
 
@@ -14,6 +15,18 @@ pub fn section(title: &str, count: usize, lines: impl Iterator<Item = String>) -
 }
 
 impl<T: Transport> Fabric<T> {
+    /// Lets `rustmx why` ask this process, which is `us`. `is_ending` says whether it is inside `MPI_Finalize`.
+    pub fn allow_inquiries(&mut self, us: PeerName, is_ending: fn() -> bool) {
+        match Answerer::new(Rank { name: us.0, title: self.peers.directory.describe(us) }, is_ending) {
+            Ok(answerer) => self.answerer = Some(answerer.into()),
+            Err(error) => tracing::info!("`rustmx why` cannot ask this rank, which has no memfd: {error}"),
+        }
+    }
+
+    pub fn awaited_by_guest(&mut self) -> Vec<PeerId> {
+        self.peers.tell_guest(|guest, _| guest.awaited()).unwrap_or_default()
+    }
+
     /// What the guest waits for, and what the transports hold up.
     pub fn hang_report(&mut self) -> String {
         let mut delays = Vec::new();
