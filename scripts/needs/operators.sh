@@ -14,6 +14,12 @@ operators() {
 
 ompi5() {
     tests
+    trixie
+}
+
+# Fetching and unpacking Debian 13's packages.
+trixie() {
+    compiler
     need debian-archive-keyring test -f /usr/share/keyrings/debian-archive-trixie-automatic.gpg
     need xz-utils has xz
 }

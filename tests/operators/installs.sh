@@ -1,13 +1,16 @@
 # shellcheck shell=bash disable=SC2154
-# make install, make uninstall and make deb.
+# make install, make install-conda, their undoing, make deb, and set-up.
 
 # Each prefix needs the command linked anew, which takes a minute if it is optimised.
 unoptimised=(CARGO_PROFILE_RELEASE_{OPT_LEVEL=0,LTO=off,CODEGEN_UNITS=16})
 
+# micromamba's settings and its cache are there. Each test has another.
+own_home=$(getent passwd "$(id -u)" | cut -d: -f6)
+
 # The component is built already, and each test says where things go.
 run_make() {
     attempt env -u MAKEFLAGS -u PREFIX -u DESTDIR "${unoptimised[@]}" \
-        make -o component "RUSTMX_COMPONENT_DIR=$components" "$@"
+        make -o component -o archive "RUSTMX_COMPONENT_DIR=$components" "$@"
 }
 
 no_files_in() {
@@ -57,6 +60,71 @@ test_a_staged_install_has_a_modulefile_that_selects_rustmx() {
     module unload rustmx
     job -np 2 "${unnamed[@]}" "${with_stats[@]}" "$(program ring)"
     undisturbed
+
+    mkdir ~/site
+    for variable in OMPI_MCA_{opal_,}mca_base_component_path; do
+        export "$variable=$HOME/site:SYSTEM_DEFAULT"
+        module load rustmx
+        [[ ${!variable} == "$prefix/lib/openmpi:$HOME/site:SYSTEM_DEFAULT"* ]] || fail "the site's path in ${!variable}"
+        job -np 2 "${with_stats[@]}" "$(program ring)"
+        ran_on_rustmx
+        module unload rustmx
+        [ "${!variable}" = "$HOME/site:SYSTEM_DEFAULT" ] || fail "the site's path again, not ${!variable}"
+        unset "$variable"
+    done
+
+    # A path in the site's parameter file, which the module's variable hides.
+    echo "mca_base_component_path = $HOME/site:SYSTEM_DEFAULT" >~/site.conf
+    OMPI_MCA_mca_base_param_files=~/site.conf run_make install "PREFIX=$prefix"
+    module load rustmx
+    attempt printenv OMPI_MCA_opal_mca_base_component_path
+    says "$prefix/lib/openmpi:$HOME/site:SYSTEM_DEFAULT"
+}
+
+test_the_manuals_lines_make_rustmx_the_default_and_a_job_can_opt_out() {
+    mkdir ~/.openmpi
+    grep -E '^(opal_mca_base_component_path = /opt|mtl_rustmx_priority =)' docs/install.md |
+        sed "s|/opt/[^:]*|$components|" >~/.openmpi/mca-params.conf
+    job -np 2 "${with_stats[@]}" "$(program ring)"
+    ran_on_rustmx
+    job -np 2 "${unnamed[@]}" "${with_stats[@]}" --mca mtl_rustmx_priority 0 "$(program ring)"
+    undisturbed
+}
+
+test_a_conda_environment_runs_a_job_with_no_path_set() {
+    run_make install-conda CONDA_PREFIX=
+    failed
+    says "activate a conda environment first"
+
+    local environment
+    environment=$(realpath "${CARGO_TARGET_DIR:-target}")/conda
+    if [ ! -x "$environment/bin/mpirun" ]; then
+        HOME=$own_home micromamba create -qy -p "$environment" -c conda-forge openmpi=5.0.7
+    fi
+    export CONDA_PREFIX=$environment PATH=$environment/bin:$PATH OMPI_CC=cc
+    run_make install-conda
+    succeeded
+    mpicc "$here/programs/ring.c" -o ~/ring
+    for way in "${named[*]}" "${named_pml[*]}"; do
+        # shellcheck disable=SC2086
+        job -np 2 $way "${with_stats[@]}" ~/ring
+        ran_on_rustmx
+    done
+    attempt isolated rustmx info
+    says "$environment/lib/openmpi/mca_mtl_rustmx.so"
+    never_says "but the component fits"
+    run_make uninstall-conda
+    [ -z "$(find "$environment"/{bin,lib/openmpi} -name '*rustmx*')" ] || fail "nothing of rustmx left"
+}
+
+test_without_apt_the_packages_are_named_for_rhel_too() {
+    mkdir ~/bin
+    ln -s "$(command -v bash)" "$(command -v dirname)" ~/bin
+    attempt env "PATH=$HOME/bin" CARGO=bash MPICC=mpicc scripts/setup build
+    failed
+    says "By their Debian names: gcc libc6-dev openmpi-bin libopenmpi-dev"
+    says "dnf install gcc glibc-devel openmpi openmpi-devel"
+    says "module load mpi/openmpi-"
 }
 
 test_a_prefix_with_a_colon_is_refused() {
