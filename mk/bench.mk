@@ -1,4 +1,4 @@
-# docs/testing.md describes these.
+# docs/contributing/testing.md describes these.
 .PHONY: bench test-instructions
 
 ifdef RACE

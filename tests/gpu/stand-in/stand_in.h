@@ -1,5 +1,5 @@
 /* A libcuda.so.1 with no GPU behind it, for tests. It takes its types and numbers from NVIDIA's own header, and is as
- * unforgiving as that header allows: see docs/gpu.md. */
+ * unforgiving as that header allows: see docs/contributing/gpu.md. */
 #pragma once
 
 #include <cuda.h>

@@ -1,6 +1,6 @@
 //! A strict software ConnectX-5. This program is the card and its kernel driver: it runs a command, answers the
 //! uverbs commands of every process in it, and reaches their rings and buffers from outside, as DMA does.
-//! See `docs/hca-model.md`.
+//! See `docs/contributing/hca-model.md`.
 
 mod abi;
 mod callgrind;

@@ -13,7 +13,7 @@ use crate::card::faults::{Plan, probability};
 use crate::card::query::MAX_READS;
 use crate::card::rules::Rule;
 
-/// Runs a command with software ConnectX-5 cards present. See docs/hca-model.md.
+/// Runs a command with software ConnectX-5 cards present. See docs/contributing/hca-model.md.
 #[derive(Parser)]
 #[command(name = "run")]
 pub struct Options {

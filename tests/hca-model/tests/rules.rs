@@ -78,7 +78,7 @@ fn every_rule_has_a_case_and_a_line_in_the_manual() {
     let listed = complaint.split_once("possible values: ").unwrap().1.split_once(']').unwrap().0;
     assert_eq!(listed.split(", ").collect::<BTreeSet<_>>(), RULES.iter().copied().collect());
     for rule in RULES {
-        assert!(include_str!("../../../docs/hca-model.md").contains(&format!("`{rule}`")), "{rule}");
+        assert!(include_str!("../../../docs/contributing/hca-model.md").contains(&format!("`{rule}`")), "{rule}");
     }
 }
 

@@ -65,7 +65,7 @@ fn the_manual_lists_every_counter() {
         table.lines().filter(|line| !line.contains('.')).filter_map(|line| line.split(' ').next()).collect();
     assert!(names.contains(&"qps"));
     for name in names {
-        assert!(include_str!("../../../docs/hca-model.md").contains(&format!("`{name}`")), "{name}");
+        assert!(include_str!("../../../docs/contributing/hca-model.md").contains(&format!("`{name}`")), "{name}");
     }
 }
 

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use super::counters::Counter;
 use super::{Card, ContextId, QpId};
 
-/// `docs/hca-model.md` states each rule.
+/// `docs/contributing/hca-model.md` states each rule.
 #[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Rule {
