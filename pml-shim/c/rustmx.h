@@ -118,6 +118,9 @@ typedef struct RustmxHost {
   size_t (*address)(uint64_t name, uint8_t *out, size_t room);
   void (*describe)(uint64_t name, char *out, size_t room);
   uint64_t (*member)(void *communicator, bool local, uint32_t rank);
+  void (*communicator_name)(void *communicator, char *out, size_t room);
+  const char *(*collective)(int32_t tag);
+  bool (*is_finalizing)(void);
 } RustmxHost;
 
 typedef struct RustmxCommunicator {

@@ -11,7 +11,7 @@ hang() {
         "$(program hangs)" "$2" >~/job 2>&1 </dev/null &
     launcher=$!
     trap 'touch ~/go/0; cat ~/ranks/* | xargs sh -c "kill -KILL \"\$@\"" sh 2>/dev/null || true; wait; cat ~/job' EXIT
-    until [ "$(cat ~/ranks/* 2>/dev/null | wc -l)" = "$1" ]; do kill -0 $launcher && sleep 0.1 || return; done
+    until [ "$(cat ~/ranks/* 2>/dev/null | wc -l)" = "$1" ]; do kill -0 "$launcher" && sleep 0.1 || return; done
 }
 
 # why_until WORDS ARGUMENT...  A rank counts as stuck only once it has polled for a while, which takes long on a busy core.
@@ -26,13 +26,13 @@ why_until() {
 
 ends_well() {
     touch ~/go/0
-    wait $launcher || fail "the job to end well"
+    wait "$launcher" || fail "the job to end well"
     rm ~/ranks/*
 }
 
 test_a_probe_and_a_barrier_are_named_and_make_a_deadlock() {
     hang 2 probe
-    why_until "This looks like a deadlock: rank 0 waits for rank 1, which waits for rank 0." $launcher
+    why_until "This looks like a deadlock: rank 0 waits for rank 1, which waits for rank 0." "$launcher"
     says $'last probe, which found nothing:\n    source 1, tag 7 on communicator "halo"'
     says "near miss: a message has the right source but tag 8"
     says 'rank 1, in a probe with tag 7 on communicator "halo"'
@@ -42,7 +42,7 @@ test_a_probe_and_a_barrier_are_named_and_make_a_deadlock() {
 test_collectives_that_differ_are_named_over_tcp_and_under_cm() {
     named_pml=("${named[@]}" --mca mtl_rustmx_shortcut 0)
     hang 2 mismatch --mca mtl_rustmx_transports self,tcp
-    why_until deadlock $launcher
+    why_until deadlock "$launcher"
     says 'rank 1, in MPI_Barrier on communicator "halo"'
     says 'rank 0, in MPI_Allreduce on communicator "halo"'
     says "near miss: a message has the right source but belongs to MPI_Allreduce"
@@ -50,7 +50,7 @@ test_collectives_that_differ_are_named_over_tcp_and_under_cm() {
 
 test_a_chain_leads_to_the_rank_outside_mpi_and_the_job_goes_on() {
     hang 3 chain
-    why_until "Look at rank 2: it is waited for, and is asleep or blocked outside MPI." --timeout 2 $launcher
+    why_until "Look at rank 2: it is waited for, and is asleep or blocked outside MPI." --timeout 2 "$launcher"
     says_once "rank 2 is asleep"
     never_says deadlock
     why_until "Waited for, but not asked: rank 1." "$(cat ~/ranks/0)"
@@ -64,7 +64,7 @@ test_a_chain_leads_to_the_rank_outside_mpi_and_the_job_goes_on() {
 
 test_a_rank_that_has_finalized_is_named() {
     hang 2 unsent
-    why_until "Look at rank 1: it is waited for, and has called MPI_Finalize." $launcher
+    why_until "Look at rank 1: it is waited for, and has called MPI_Finalize." "$launcher"
     says "rank 1, in a receive with any tag on MPI_COMM_WORLD"
 }
 
@@ -80,7 +80,7 @@ test_only_the_owner_can_ask() {
     local stranger=(unshare --user)
     [ "$(id -u)" != 0 ] || stranger=(setpriv --reuid 65534 --regid 65534 --clear-groups)
     # Through a descriptor, since the stranger may have no way into the checkout.
-    attempt "${stranger[@]}" /proc/self/fd/3 why $launcher 3<"$rustmx"
+    attempt "${stranger[@]}" /proc/self/fd/3 why "$launcher" 3<"$rustmx"
     failed
     says "only a job's owner, or root, can ask"
     never_says halo

@@ -1,4 +1,4 @@
-// Two ranks greet each other. Here they are threads; processes would swap addresses through a file or a pipe.
+// Two ranks greet each other. Here they are threads; the example `processes` has a process for each rank.
 
 use rustmx::{Endpoint, Error, Settings};
 
@@ -14,7 +14,8 @@ fn greet(mut endpoint: Endpoint, peer: u32, text: &str) -> Result<(), Error> {
 }
 
 fn main() -> Result<(), Error> {
-    let settings = Settings::default();
+    let mut settings = Settings::default();
+    settings.set("transports", "self,shm")?;
     let mut first = Endpoint::open(&settings, 0, 2)?;
     let mut second = Endpoint::open(&settings, 1, 2)?;
     first.add_peer(second.address())?;

@@ -8,7 +8,7 @@ use rustmx_fabric::{OpenError, Place, Transports};
 use rustmx_transport::{PeerId, PeerName, Transport};
 use slab::Slab;
 
-use crate::held::Held;
+use crate::held::{Held, Memory};
 use crate::roster::{Member, Roster};
 use crate::{Completion, Error, Failure, Request, Settings, Status};
 
@@ -62,10 +62,21 @@ impl Endpoint {
         let (address, roster) = (us.sign(transports.address()), Roster::default());
         let mut engine = Engine::new(transports, Box::new(roster.clone()), settings.0.engine);
         engine.open_context(CONTEXT, Box::new(roster.clone()));
+        engine.fabric().allow_inquiries(us.name, || false);
         let (peers, operations) = Default::default();
         let mut endpoint = Self { engine, name: us.name, size, address, roster, peers, operations, closed: false };
         endpoint.add_peer(&endpoint.address.clone())?;
         Ok(endpoint)
+    }
+
+    /// This endpoint's rank.
+    pub fn rank(&self) -> u32 {
+        Member::rank(self.name)
+    }
+
+    /// How many ranks the job has.
+    pub fn size(&self) -> u32 {
+        self.size
     }
 
     /// What other ranks pass to [`add_peer`](Self::add_peer). Carry it to them by any means, and keep it within the
@@ -101,19 +112,23 @@ impl Endpoint {
     ///
     /// Like the other calls that start an operation, it never blocks, and leaves any error to [`wait`](Self::wait).
     pub fn send(&mut self, to: u32, tag: u32, buffer: Vec<u8>) -> Request {
-        self.start_send(to, tag, Mode::Standard, buffer)
+        self.start_send(to, tag, Mode::Standard, Memory::Owned(buffer))
     }
 
     /// Starts a send that completes only once a receive has matched it.
     pub fn send_synchronous(&mut self, to: u32, tag: u32, buffer: Vec<u8>) -> Request {
-        self.start_send(to, tag, Mode::Synchronous, buffer)
+        self.start_send(to, tag, Mode::Synchronous, Memory::Owned(buffer))
     }
 
     /// Starts to receive a message of up to `buffer.len()` bytes. `None` matches any rank, or any tag.
     pub fn receive(&mut self, from: Option<u32>, tag: Option<u32>, buffer: Vec<u8>) -> Request {
+        self.start_receive(from, tag, Memory::Owned(buffer))
+    }
+
+    pub(crate) fn start_receive(&mut self, from: Option<u32>, tag: Option<u32>, buffer: Memory) -> Request {
         let operation = match self.pattern(from, tag) {
             Ok(pattern) => Operation::Receiving(self.engine.receive(pattern, self.hold(buffer))),
-            Err(error) => Operation::Ended(Err(error.into()), buffer),
+            Err(error) => Operation::Ended(Err(error.into()), buffer.into_vec()),
         };
         self.request(operation)
     }
@@ -123,8 +138,13 @@ impl Endpoint {
     /// # Errors
     /// If an argument is wrong, or there is no such message and `from` is known to have failed.
     pub fn probe(&mut self, from: Option<u32>, tag: Option<u32>) -> Result<Option<Status>, Error> {
-        let pattern = self.pattern(from, tag)?;
         self.progress();
+        self.queued(from, tag)
+    }
+
+    /// After it has found a message, it makes no progress.
+    pub(crate) fn queued(&mut self, from: Option<u32>, tag: Option<u32>) -> Result<Option<Status>, Error> {
+        let pattern = self.pattern(from, tag)?;
         match self.engine.probe(pattern) {
             Some(status) => Ok(Some(Status::of(status))),
             None => self.engine.failed_source(pattern).map_or(Ok(None), |peer| Err(self.failure(peer))),
@@ -169,7 +189,7 @@ impl Endpoint {
     /// Makes progress until the operation ends, and gives its buffer back. It polls, and yields the core when idle.
     ///
     /// A receive fails only with the peer that it names or has matched.
-    /// For a deadline, loop on [`test`](Self::test).
+    /// For a deadline, use [`wait_timeout`](Self::wait_timeout).
     ///
     /// # Errors
     /// If an argument was wrong, the message was too long, the peer failed, or the operation was cancelled.
@@ -177,15 +197,7 @@ impl Endpoint {
     /// # Panics
     /// If the request is another endpoint's.
     pub fn wait(&mut self, request: Request) -> Result<Completion, Failure> {
-        self.collect();
-        let mut spins = SPINS;
-        while !self.has_ended(&request) {
-            match (self.progress(), spins) {
-                (true, _) => spins = SPINS,
-                (false, 0) => std::thread::yield_now(),
-                (false, _) => spins -= 1,
-            }
-        }
+        self.poll_until(|endpoint| endpoint.has_ended(&request).then_some(()));
         match self.operations.remove(request.slot) {
             Operation::Ended(Ok(status), buffer) => Ok(Completion { status, buffer }),
             Operation::Ended(Err(error), buffer) => Err(Failure { error: *error, buffer }),
@@ -203,6 +215,22 @@ impl Endpoint {
         if self.flush(timeout) { Ok(()) } else { Err(Error::Unflushed) }
     }
 
+    /// Makes progress until `done` returns something.
+    pub(crate) fn poll_until<R>(&mut self, mut done: impl FnMut(&mut Self) -> Option<R>) -> R {
+        self.collect();
+        let mut spins = SPINS;
+        loop {
+            if let Some(result) = done(self) {
+                return result;
+            }
+            match (self.progress(), spins) {
+                (true, _) => spins = SPINS,
+                (false, 0) => std::thread::yield_now(),
+                (false, _) => spins -= 1,
+            }
+        }
+    }
+
     fn flush(&mut self, timeout: Duration) -> bool {
         let start = Instant::now();
         while !self.engine.flush() {
@@ -214,25 +242,25 @@ impl Endpoint {
         true
     }
 
-    fn start_send(&mut self, to: u32, tag: u32, mode: Mode, buffer: Vec<u8>) -> Request {
-        let status = Status { source: Member::rank(self.name), tag, len: buffer.len() };
+    pub(crate) fn start_send(&mut self, to: u32, tag: u32, mode: Mode, buffer: Memory) -> Request {
+        let status = Status { source: self.rank(), tag, len: buffer.bytes().len() };
         let operation = match self.peer(to).and_then(|peer| Ok((peer, wire_tag(tag)?))) {
             Ok((peer, tag)) => {
                 let envelope = Envelope { context: CONTEXT, source: status.source, tag };
-                if mode == Mode::Standard && self.engine.try_send(peer, envelope, &buffer) {
-                    Operation::Ended(Ok(status), buffer)
+                if mode == Mode::Standard && self.engine.try_send(peer, envelope, buffer.bytes()) {
+                    Operation::Ended(Ok(status), buffer.into_vec())
                 } else {
                     Operation::Sending(self.engine.send(peer, envelope, mode, self.hold(buffer)), status)
                 }
             }
-            Err(error) => Operation::Ended(Err(error.into()), buffer),
+            Err(error) => Operation::Ended(Err(error.into()), buffer.into_vec()),
         };
         self.request(operation)
     }
 
     /// Labels a buffer with the slot that the next request will take.
-    fn hold(&self, bytes: Vec<u8>) -> Held {
-        Held { slot: self.operations.vacant_key(), bytes }
+    fn hold(&self, memory: Memory) -> Held {
+        Held { slot: self.operations.vacant_key(), memory }
     }
 
     fn request(&mut self, operation: Operation) -> Request {
@@ -244,7 +272,7 @@ impl Endpoint {
         request.slot
     }
 
-    fn has_ended(&self, request: &Request) -> bool {
+    pub(crate) fn has_ended(&self, request: &Request) -> bool {
         matches!(self.operations[self.slot(request)], Operation::Ended(..))
     }
 
@@ -260,18 +288,17 @@ impl Endpoint {
 
     fn collect(&mut self) {
         while let Some(completion) = self.engine.next_completion() {
-            let Held { slot, bytes } = completion.buffer;
+            let Held { slot, memory } = completion.buffer;
+            let room = memory.bytes().len();
             let result = match (completion.outcome, &self.operations[slot]) {
                 (Outcome::Sent, &Operation::Sending(_, status)) => Ok(status),
                 (Outcome::Sent, _) => unreachable!("only a send is sent"),
-                (Outcome::Received(status), _) if status.len <= bytes.len() => Ok(Status::of(status)),
-                (Outcome::Received(status), _) => {
-                    Err(Error::Truncated { status: Status::of(status), room: bytes.len() })
-                }
+                (Outcome::Received(status), _) if status.len <= room => Ok(Status::of(status)),
+                (Outcome::Received(status), _) => Err(Error::Truncated { status: Status::of(status), room }),
                 (Outcome::Cancelled, _) => Err(Error::Cancelled),
                 (Outcome::Failed(peer), _) => Err(self.failure(peer)),
             };
-            self.operations[slot] = Operation::Ended(result.map_err(Box::new), bytes);
+            self.operations[slot] = Operation::Ended(result.map_err(Box::new), memory.into_vec());
         }
     }
 
@@ -297,7 +324,6 @@ impl Drop for Endpoint {
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let rank = Member::rank(self.name);
-        formatter.debug_struct("Endpoint").field("rank", &rank).field("size", &self.size).finish_non_exhaustive()
+        formatter.debug_struct("Endpoint").field("rank", &self.rank()).field("size", &self.size).finish_non_exhaustive()
     }
 }

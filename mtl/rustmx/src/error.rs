@@ -26,7 +26,7 @@ pub enum Error {
         /// What it takes.
         allowed: String,
     },
-    /// A transport that is needed cannot be opened.
+    /// A transport that is needed cannot be opened, or memory has run out.
     #[error("{0}")]
     Unavailable(String),
     /// A rank or a tag is out of range, or a rank has not been added.
@@ -46,6 +46,19 @@ pub enum Error {
         status: Status,
         /// The buffer's length.
         room: usize,
+    },
+    /// A message is not a whole number of the elements that it was to be received as.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} is no whole number of {element}-byte elements; receive it as \
+         the type that was sent",
+        status.len, status.source, status.tag
+    )]
+    #[non_exhaustive]
+    PartialElement {
+        /// The message.
+        status: Status,
+        /// The size of an element.
+        element: usize,
     },
     /// A peer has ended or cannot be reached, for good. Other peers are not affected.
     #[error("{cause}")]

@@ -61,7 +61,7 @@ pub fn ranks_under(roots: &[u32]) -> Result<Vec<(u32, PathBuf)>> {
     // Parents come first, so a forked child is not taken for the rank whose file it has inherited.
     let (mut ranks, mut seen) = (Vec::new(), HashSet::new());
     for &root in roots {
-        ensure!(stat(root).is_some(), "there is no process {root} on this node; `pgrep mpirun` finds a job's");
+        ensure!(stat(root).is_some(), "there is no process {root} on this node; give the id of mpirun or of a rank");
         let (mut queue, mut found, mut denied) = (VecDeque::from([root]), false, false);
         while let Some(pid) = queue.pop_front() {
             queue.extend(children.get(&pid).into_iter().flatten());
