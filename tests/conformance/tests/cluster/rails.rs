@@ -44,7 +44,7 @@ model_tests! {
         let mut job = job(&[node(&[0, 1]), node(&[2, 3]), node(&[2, 4])]);
         assert_eq!(whole_mib(received(|| pass(&mut job, 0, 1, 4 * MIB))), [0, 0, 2, 2, 0]);
         assert_eq!(whole_mib(received(|| pass(&mut job, 0, 2, 4 * MIB))), [0, 0, 4, 0, 0]);
-        assert!(lane(node(&[0, 1]), node(&[4])).unwrap_err().contains("another InfiniBand subnet"));
+        assert!(lane(Node { transports: "rc_mlx5", ..node(&[0, 1]) }, node(&[4])).unwrap_err().contains("another InfiniBand subnet"));
     }
 
     // A rank opens four ports at most.

@@ -91,7 +91,7 @@ model_tests! {
     fn ports_under_different_subnet_managers_are_not_paired() {
         assert_eq!(shares(two_by_two("auto", [0, 0])), [0, 0, 3, 3]);
         assert_eq!(counter("ud_drops"), 0, "the first guess was wrong");
-        let reason = lane(node(&[0]), node(&[2])).unwrap_err();
+        let reason = lane(Node { transports: "rc_mlx5", ..node(&[0]) }, node(&[2])).unwrap_err();
         assert!(reason.contains("its subnet manager has LID 9, ours 1"), "{reason}");
     }
 
