@@ -32,21 +32,21 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         }
         let receive = self.state.receives.insert(Receive { buffer, pattern, transfer: None });
         self.state.matcher.add_receive(pattern, receive.slot());
-        if self.state.is_wary {
-            self.doom_or_offload(receive);
-        }
-        ReceiveId(receive.bits())
-    }
-
-    #[cold]
-    fn doom_or_offload(&mut self, receive: Handle) {
-        let pattern = self.state.receives.at(receive.slot()).1.pattern;
         if self.fabric.peers.any_failure()
             && let Some(peer) = self.state.failed_source(&self.fabric.peers, pattern)
         {
             self.state.end_unmatched(receive, Outcome::Failed(peer));
             self.settle();
-        } else if self.state.queue_for_card(receive) {
+        } else if self.state.offload.is_some() {
+            self.offer_to_card(receive);
+        }
+        ReceiveId(receive.bits())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn offer_to_card(&mut self, receive: Handle) {
+        if self.state.queue_for_card(receive) {
             // A message that we have yet to see would keep the card from matching until our next call.
             self.fabric.progress_aside(&mut self.state);
         }
