@@ -11,7 +11,7 @@ from short_paths import EXCHANGE
 from stacks import Stack
 
 # How many times fewer instructions than the best UCX, on a card.
-TARGET = 1.25
+TARGET = 1.5
 UCX_NAMES = {"shm": "sm", "rc_mlx5": "rc_x", "dc_mlx5": "dc_x", "ud_mlx5": "ud_x"}
 SENDS_PER_COMPLETION = 32
 
