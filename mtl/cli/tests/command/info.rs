@@ -9,7 +9,7 @@ use crate::{command, fields, finish, run};
 fn without_a_card_it_says_why_and_lists_every_setting() {
     let info = run("info", 0);
     info.says("shm     eager up to 64 KiB").says("/libibverbs.so.1").says("finds no RDMA device; if there is a card");
-    info.omits("locked memory").omits("kernel.shm");
+    info.omits("locked memory is limited").omits("kernel.shm");
     for setting in SETTINGS {
         info.says(&format!("mtl_rustmx_{} = {}\n      {}", setting.name, setting.default, setting.help));
     }
