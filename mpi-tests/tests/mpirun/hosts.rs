@@ -99,7 +99,8 @@ fn shm_rdma_and_tcp_mix_with_one_warning() -> Verdict {
     let job = two_hosts(TWO_CARDS, 2).around_ranks(&blind);
     let outcome = takes_paths(job, &[(0, 1, "shm"), (2, 3, "shm"), (1, 2, "rc_mlx5"), (1, 3, "tcp"), (3, 0, "tcp")])?;
     outcome.require(outcome.lines_with(&[SLOW]) == 1, "one warning")?;
-    outcome.require_says(&[&format!("rank 3 on west {SLOW} its node has no RDMA card")])?;
+    // As in a container without /dev/infiniband, its host's card still shows in sysfs.
+    outcome.require_says(&[&format!("rank 3 on west {SLOW} its node cannot use RDMA: libibverbs finds no")])?;
     // Rank 2 reaches every rank of the other host by RDMA.
     outcome.require(outcome.lines_with(&["rustmx: rank 2 on west: listening on"]) == 0, "no port on rank 2")
 }

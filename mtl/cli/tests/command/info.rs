@@ -11,7 +11,8 @@ fn without_a_card_it_says_why_and_lists_every_setting() {
     info.says("shm     eager up to 64 KiB").says("/libibverbs.so.1").says("finds no RDMA device; if there is a card");
     info.omits("locked memory is limited").omits("kernel.shm");
     for setting in SETTINGS {
-        info.says(&format!("mtl_rustmx_{} = {}\n      {}", setting.name, setting.default, setting.help));
+        let value = if setting.name == "interfaces" { "lo (default auto)" } else { setting.default };
+        info.says(&format!("mtl_rustmx_{} = {value}\n      {}", setting.name, setting.help));
     }
     run("info --set verbs_dir=/nowhere", 0).says("no RDMA library is loaded").says("install rdma-core");
 }
