@@ -45,9 +45,9 @@ def coarray_tests() -> list[Test]:
     def test(program: Path) -> Test:
         ranks = max((n for n, names in COARRAY_RANKS.items() if any(map(program.match, names.split()))), default=4)
         command: list[str | Path] = ["env", f"LD_LIBRARY_PATH={library.parent}", program]
-        return Test(
-            f"coarrays/{program.name}", ranks, lambda _: command, lambda text, _: "passed" in text.lower(), True
-        )
+        name = f"coarrays/{program.name}"
+        short = program.name != "alloc_comp_multidim_shape"  # It takes minutes even over TCP.
+        return Test(name, ranks, lambda _: command, lambda text, _: "passed" in text.lower(), short)
 
     return [test(program) for program in sorted(libraries().rglob("OpenCoarrays-*-tests/*"))]
 
