@@ -29,11 +29,24 @@ impl<B: Buffer> State<B> {
     }
 
     #[inline(never)]
-    pub(crate) fn on_other(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation> {
+    pub(crate) fn on_other(
+        &mut self,
+        peers: &mut Peers,
+        from: PeerId,
+        frame: &[u8],
+        body: &[u8],
+    ) -> Result<Polling, Violation> {
         let posted = |state: &mut Self, envelope| state.matcher.take_receive(envelope);
-        match wire::parse(frame).ok_or("a malformed frame")? {
+        match wire::parse_parts(frame, body).ok_or("a malformed frame")? {
             Frame::Begin(message, payload) => self.on_announcement(peers, from, message, false, payload, posted)?,
             Frame::Offer(message, key) => self.on_announcement(peers, from, message, true, key, posted)?,
+            Frame::LedOffer(message, key) => {
+                self.on_announcement(peers, from, message, true, key, posted)?;
+                // In an exchange, our answer should leave before we start to copy, since the peer's send waits for it.
+                if self.trust_lead(from) && !self.sends.is_empty() {
+                    return Ok(Polling::Stop);
+                }
+            }
             // What these frames name went with the peer.
             _ if peers.health(from) >= Health::Failed => {}
             Frame::More(bytes) => self.on_more(from, bytes)?,
@@ -51,9 +64,10 @@ impl<B: Buffer> State<B> {
     #[inline(always)]
     pub(crate) fn on_control(&mut self, peers: &mut Peers, from: PeerId, control: Control) -> Result<(), Violation> {
         match control {
-            Control::Pull { send, receive, start, end, keeps_lead } => {
-                self.on_pull(peers, from, (send, receive), start..end, keeps_lead)?
+            Control::Pull { send, receive, start, end, lead } => {
+                self.on_pull(peers, from, (send, receive), start..end, lead)?
             }
+            Control::Paused(send) => self.on_paused(from, send),
             Control::Done(send) => self.on_verdict(from, send, Outcome::Sent)?,
             Control::Cancelled(send) => self.on_verdict(from, send, Outcome::Cancelled)?,
             Control::Cancel(send) => self.on_cancel(from, send),

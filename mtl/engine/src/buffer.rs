@@ -51,7 +51,7 @@ pub unsafe trait Buffer {
         None
     }
 
-    /// A chance to end a receive on the spot, when its message has come in one piece. After `true` the buffer is
+    /// A chance to end a receive on the spot, when it is all in place and its sender wants no answer. After `true` the buffer is
     /// dropped, and there is no completion.
     fn received(&mut self, _status: Status) -> bool {
         false

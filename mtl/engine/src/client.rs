@@ -8,6 +8,7 @@ use rustmx_transport::{
 use zerocopy::IntoBytes;
 
 use crate::buffer::Buffer;
+use crate::outgoing::Start;
 use crate::slab::Handle;
 use crate::state::{Deferred, State};
 use crate::wire::{self, Control, ControlFrame, Frame};
@@ -16,10 +17,10 @@ const EXPOSED: &str = "the transport made the exposure";
 
 impl<B: Buffer> Client for State<B> {
     #[inline(always)]
-    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation> {
+    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8], body: &[u8]) -> Result<Polling, Violation> {
         match wire::parse_short(frame) {
-            Some((envelope, payload)) => Ok(self.on_short(from, envelope, payload)),
-            None => self.on_other(peers, from, frame),
+            Some((envelope, payload)) => Ok(self.on_short(from, envelope, wire::either(payload, body))),
+            None => self.on_other(peers, from, frame, body),
         }
     }
 
@@ -96,7 +97,7 @@ impl<B: Buffer> Client for State<B> {
             return Err(SendError::Full);
         }
         match queue {
-            Queue::Ordered => self.launch(&mut fabric.transport, handle, lane, false).map(|()| true),
+            Queue::Ordered => self.launch(&mut fabric.transport, handle, lane, Start::Queued).map(|()| true),
             Queue::Bulk => self.stream(&mut fabric.transport, handle, lane),
         }
     }

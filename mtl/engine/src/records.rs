@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::matching::{Envelope, Pattern};
 use crate::operation::{Mode, Status};
 use crate::slab::Handle;
-use crate::wire::Announcement;
+use crate::wire::{Announcement, Lead};
 
 pub struct Send<B> {
     pub buffer: B,
@@ -65,8 +65,9 @@ pub struct Transfer {
     pub send: Option<Handle>,
     /// Whether that answer is `Done`. A sender that gave no key finishes by itself once it has been pulled.
     pub owes_done: bool,
-    /// It has had every `Lead` frame, and has yet to pull.
-    pub keeps_lead: bool,
+    /// What its first `Pull` says, or has said.
+    pub lead: Lead,
+    pub has_pulled: bool,
     /// Empty if there is none, or it has failed us.
     pub key: RemoteKey,
     /// Bytes that come, by any way.

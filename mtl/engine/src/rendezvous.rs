@@ -12,10 +12,11 @@ use rustmx_transport::{PeerId, ReadFailed, Reads, Transport};
 
 use crate::buffer::Buffer;
 use crate::flow::Arriving;
+use crate::records::Transfer;
 use crate::remote;
 use crate::slab::Handle;
 use crate::state::{Pulled, State};
-use crate::wire::Control;
+use crate::wire::{Control, Lead};
 
 /// Read at a time from a stalled sender. The first read is soon over if the sender wakes, and later ones grow, so that
 /// their system calls count for little.
@@ -35,7 +36,7 @@ impl<B: Buffer> State<B> {
             && gpu_way(&lane) == GpuWay::Mapping
             && gpu.import(&transfer.key, missing.clone())
         {
-            (transfer.back, transfer.reading, transfer.keeps_lead) = (missing.start, missing.len(), false);
+            (transfer.back, transfer.reading, transfer.lead) = (missing.start, missing.len(), Lead::Dropped);
             self.imports.push_back(receive);
             self.pulled.entry(peer).or_default();
             return;
@@ -44,11 +45,30 @@ impl<B: Buffer> State<B> {
         if !readable || lane.reads == Reads::Never {
             transfer.key.clear();
         }
+        if transfer.lead == Lead::Trusted {
+            transfer.owes_done = false;
+            self.pull(receive);
+            return;
+        }
         if matches!(lane.reads, Reads::From(_)) && self.read_back(&mut fabric.transport, receive, usize::MAX) {
             return;
         }
         if !self.pull(receive) {
             self.pulled.entry(peer).or_default().receives.push_back(receive);
+        }
+    }
+
+    /// Goes back to watching for a stall, if the receive of this send has trusted its lead.
+    #[cold]
+    pub(crate) fn on_paused(&mut self, from: PeerId, send: Handle) {
+        let trusts =
+            |transfer: &Transfer| (transfer.peer, transfer.send, transfer.lead) == (from, Some(send), Lead::Trusted);
+        for receive in self.receives.handles(|receive| receive.transfer.as_deref().is_some_and(trusts)) {
+            let (_, transfer) = self.transfer(receive).expect("just found");
+            (transfer.lead, transfer.owes_done) = (Lead::Kept, true);
+            if transfer.has_pulled {
+                self.pulled.entry(from).or_default().receives.push_back(receive);
+            }
         }
     }
 
@@ -61,7 +81,7 @@ impl<B: Buffer> State<B> {
             transfer.key.clear();
             return false;
         }
-        (transfer.back, transfer.reading, transfer.keeps_lead) = (range.start, range.len(), false);
+        (transfer.back, transfer.reading, transfer.lead) = (range.start, range.len(), Lead::Dropped);
         true
     }
 
@@ -134,8 +154,8 @@ impl<B: Buffer> State<B> {
         let (_, transfer) = self.transfer(receive).expect("a matched receive");
         let send = transfer.send.expect("an offer names its send");
         let (peer, keyless) = (transfer.peer, transfer.key.is_empty());
-        let keeps_lead = std::mem::take(&mut transfer.keeps_lead);
-        let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back, keeps_lead };
+        let lead = if std::mem::replace(&mut transfer.has_pulled, true) { Lead::Dropped } else { transfer.lead };
+        let pull = Control::Pull { send, receive, start: transfer.front, end: transfer.back, lead };
         self.tell(peer, pull);
         keyless
     }

@@ -11,9 +11,10 @@ use crate::counters::Protocol;
 use crate::engine::Engine;
 use crate::matching::Envelope;
 use crate::operation::{Mode, SendId};
+use crate::outgoing::Start;
 use crate::records::{Send, Stage};
 use crate::remote;
-use crate::wire::{Announcement, LongHeader, ShortHeader};
+use crate::wire::{Announcement, LongHeader, PieceHeader, ShortHeader};
 
 /// A rank that only sends must still hear a `Hold`, so it polls each time it has sent about this many bytes.
 const ALLOWANCE: u32 = 256 << 10;
@@ -40,6 +41,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Apart, and with the header in pieces, so that the shortest messages keep everything in registers.
     #[inline(never)]
     fn try_send_longer(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
+        if self.state.flows.0.get(to).is_none_or(|flow| payload.len() > flow.short_limit.into()) {
+            return self.try_send_long(to, first, second, payload);
+        }
         let stores = self.stores(to, payload.len());
         self.try_send_with(
             to,
@@ -50,11 +54,58 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         )
     }
 
+    /// For a payload that is eager, but too long to go whole to a receiver that is waiting for it.
+    #[inline(never)]
+    fn try_send_long(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
+        let (start, len) = (self.start(), payload.len());
+        let Some(flow) = self.state.flows.0.get_mut(to).filter(|flow| !flow.holds_us) else { return false };
+        let Some(lane) = self.fabric.peers.lane(to).filter(|lane| len <= lane.eager_limit as usize) else {
+            return false;
+        };
+        let (transport, cost) = (&mut self.fabric.transport, (len + MESSAGE_COST) as u32);
+        let pace = transport.pace(to);
+        let Some(first_step) = pace.first_step.filter(|_| cost <= flow.allowance) else { return false };
+        let one_frame = lane.frame_limit as usize - size_of::<ShortHeader>();
+        if start != Start::Alone && len <= one_frame {
+            let fill = |front: &mut [u8], body: &mut [u8]| {
+                copy_with(pace.stores, payload, body);
+                ShortHeader::write(front, (first, second));
+                len
+            };
+            if transport.send_in_parts(to, (size_of::<ShortHeader>(), len), fill).is_err() {
+                return false;
+            }
+        } else if transport.has_room_for_pieces(to, len) {
+            let begin = |frame: &mut [u8]| LongHeader::write_begin(frame, (first, second), len);
+            let (header, piece) = (
+                zerocopy::transmute!(PieceHeader::more(0)),
+                if start == Start::Alone { first_step as usize } else { one_frame & !63 },
+            );
+            let begun = transport.send_with(to, size_of::<LongHeader>(), begin);
+            assert_eq!(
+                begun.and_then(|()| transport.send_pieces(to, header, payload, piece)),
+                Ok(len),
+                "there was room"
+            );
+        } else {
+            return false;
+        }
+        flow.allowance -= cost;
+        self.state.polls_at_send = self.fabric.polls();
+        self.state.counters.count(flow.counter_row, Protocol::Eager, len);
+        true
+    }
+
     /// Like `try_send`, for a buffer that is not contiguous.
     pub fn try_send_packed(&mut self, to: PeerId, envelope: Envelope, buffer: &mut B) -> bool {
         let len = buffer.size();
         let stores = self.stores(to, len);
         len > 0 && self.try_send_with(to, ShortHeader::words(envelope), len, |body| _ = buffer.pack(0, body, stores))
+    }
+
+    fn start(&self) -> Start {
+        let in_burst = self.state.polls_at_send == self.fabric.polls();
+        if in_burst || !self.state.receives.is_empty() { Start::Busy } else { Start::Alone }
     }
 
     fn stores(&mut self, to: PeerId, len: usize) -> Stores {
@@ -65,32 +116,31 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     fn try_send_with(&mut self, to: PeerId, header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let row = self.put(
             to,
-            len,
+            (size_of::<ShortHeader>(), len),
             #[inline(always)]
-            move |frame| {
-                let (front, body) = frame.split_at_mut(size_of::<ShortHeader>());
+            move |front, body| {
                 fill(body);
-                front[..4].copy_from_slice(&header.0.to_le_bytes());
-                front[4..].copy_from_slice(&header.1.to_le_bytes());
+                ShortHeader::write(front, header);
             },
         );
         row.map(|row| self.state.counters.count(row, Protocol::Eager, len)).is_some()
     }
 
-    /// Sends a frame of `len` bytes more than a `ShortHeader`, if nothing is in its way, and returns its row of counters.
+    /// Sends a header and a payload of these lengths, if nothing is in its way, and returns its row of counters.
     #[inline(always)]
-    fn put(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8])) -> Option<u8> {
+    fn put(&mut self, to: PeerId, lens: (usize, usize), fill: impl FnOnce(&mut [u8], &mut [u8])) -> Option<u8> {
+        let len = lens.0 - size_of::<ShortHeader>() + lens.1;
         let (flow, cost) = (self.state.flows.0.get_mut(to)?, (len + MESSAGE_COST) as u32);
         if len > usize::from(flow.short_limit) || cost > flow.allowance {
             return None;
         }
-        let sent = self.fabric.transport.send_with(
+        let sent = self.fabric.transport.send_in_parts(
             to,
-            size_of::<ShortHeader>() + len,
+            lens,
             #[inline(always)]
-            move |frame| {
-                fill(frame);
-                frame.len()
+            move |header: &mut [u8], body: &mut [u8]| {
+                fill(header, body);
+                body.len()
             },
         );
         sent.ok()?;
@@ -116,12 +166,11 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         {
             let (len, send) = (payload.len(), self.state.sends.next_handle());
             let header = LongHeader::begin(Announcement { envelope, len, send: Some(send) });
-            let fill = |frame: &mut [u8]| {
-                let (front, body) = frame.split_at_mut(size_of::<LongHeader>());
+            let fill = |front: &mut [u8], body: &mut [u8]| {
                 copy_short(payload, body);
                 front.copy_from_slice(header.as_bytes());
             };
-            if self.put(to, size_of::<LongHeader>() - size_of::<ShortHeader>() + len, fill).is_some() {
+            if self.put(to, (size_of::<LongHeader>(), len), fill).is_some() {
                 let send = Send { stage: Stage::Pushed, ..Send::new(buffer, to, envelope, mode) };
                 return SendId(self.state.sends.insert(send).bits());
             }
@@ -131,9 +180,12 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(never)]
     fn send_in_turn(&mut self, to: PeerId, envelope: Envelope, mode: Mode, buffer: B) -> SendId {
-        let in_burst = self.state.polls_at_send == self.fabric.polls();
+        let start = self.start();
         let flow = self.state.flows.of(to);
-        flow.allowance = (flow.allowance as usize).saturating_sub(buffer.size().saturating_add(MESSAGE_COST)) as u32;
+        // An offer costs its receiver nothing for the payload.
+        let eager = self.fabric.peers.lane(to).is_none_or(|lane| buffer.size() <= lane.eager_limit as usize);
+        let cost = MESSAGE_COST.saturating_add(if eager { buffer.size() } else { 0 });
+        flow.allowance = (flow.allowance as usize).saturating_sub(cost) as u32;
         // Whatever forbids a send also ends the allowance.
         let lane = if flow.allowance > 0 { self.fabric.lane(to) } else { self.renew_allowance(to, envelope) };
         let send = Send::new(buffer, to, envelope, mode);
@@ -147,10 +199,8 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
             return send;
         }
         let send = self.state.sends.insert(send);
-        // Not in a burst of sends, nor in an exchange.
-        let alone = !in_burst && self.state.receives.is_empty();
         self.state.polls_at_send = self.fabric.polls();
-        if self.fabric.peers.has_queue(to) || self.state.launch(&mut self.fabric.transport, send, &lane, alone).is_err()
+        if self.fabric.peers.has_queue(to) || self.state.launch(&mut self.fabric.transport, send, &lane, start).is_err()
         {
             self.fabric.peers.queue(to, Queue::Ordered, Ticket(send.bits()));
             self.state.flows.of(to).allowance = 0;

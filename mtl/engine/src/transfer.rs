@@ -9,7 +9,7 @@ use crate::operation::{Outcome, Status};
 use crate::records::{Receive, Transfer};
 use crate::slab::Handle;
 use crate::state::{Deferred, State};
-use crate::wire::{Announcement, Control};
+use crate::wire::{Announcement, Control, Lead};
 
 impl<B: Buffer> State<B> {
     /// Gives a matched receive what has come of its message: `bytes` is the payload so far, or an offer's key.
@@ -32,7 +32,8 @@ impl<B: Buffer> State<B> {
             status: Status::of(message.envelope, message.len),
             send: message.send,
             owes_done: true,
-            keeps_lead: false,
+            lead: Lead::Dropped,
+            has_pulled: false,
             key: RemoteKey::from_slice(key),
             wanted: back,
             front: payload.len(),
@@ -54,15 +55,22 @@ impl<B: Buffer> State<B> {
     /// For a receive that has matched an offer before any of its `Lead` frames came.
     pub(crate) fn keep_lead(&mut self, receive: Handle) {
         if let Some((_, transfer)) = self.transfer(receive) {
-            transfer.keeps_lead = true;
+            transfer.lead = Lead::Kept;
             let sender = transfer.peer;
             self.flows.of(sender).arriving = Some(Arriving::Lead(receive));
         }
     }
 
+    /// For the offer that has just come from `sender`, with the promise of a whole lead. Says whether it is taken up.
+    pub(crate) fn trust_lead(&mut self, sender: PeerId) -> bool {
+        let Some(Arriving::Lead(receive)) = self.flows.of(sender).arriving else { return false };
+        let whole = self.transfer(receive).filter(|(_, transfer)| transfer.back == transfer.status.len);
+        whole.map(|(_, transfer)| transfer.lead = Lead::Trusted).is_some()
+    }
+
     /// Ends a matched receive with no read in flight. If bytes are missing, its peer has failed.
     pub(crate) fn finish_transfer(&mut self, receive: Handle) {
-        let Receive { buffer, pattern, transfer } = self.receives.take(receive.slot());
+        let Receive { mut buffer, pattern, transfer } = self.receives.take(receive.slot());
         let transfer = transfer.expect("a matched receive");
         self.bytes_wanted -= transfer.wanted;
         assert_eq!(transfer.reading, 0, "the transport still writes to this buffer");
@@ -71,6 +79,8 @@ impl<B: Buffer> State<B> {
         }
         if let Some(send) = transfer.send.filter(|_| transfer.owes_done) {
             self.tell(transfer.peer, Control::Done(send));
+        } else if transfer.send.is_none() && buffer.as_slice().is_some() && buffer.received(transfer.status) {
+            return;
         }
         self.complete(buffer, Outcome::Received(transfer.status));
     }

@@ -9,6 +9,7 @@ use crate::operation::Outcome;
 use crate::records::{Send, Stage};
 use crate::slab::Handle;
 use crate::state::{Deferred, State};
+use crate::wire::Lead;
 
 impl<B: Buffer> State<B> {
     pub(crate) fn finish_send(&mut self, send: Handle, outcome: Outcome) {
@@ -61,14 +62,20 @@ impl<B: Buffer> State<B> {
         from: PeerId,
         (handle, receive): (Handle, Handle),
         range: std::ops::Range<usize>,
-        keeps_lead: bool,
+        lead: Lead,
     ) -> Result<(), Violation> {
         let send = self.answered(from, handle)?;
         // Only a receiver with a key, whose read failed, pulls again or from further in.
+        let keeps_lead = lead != Lead::Dropped;
         let first = matches!(send.stage, Stage::Offered { .. });
         let allowed = send.exposed.is_some() || (first && (keeps_lead || range.start == 0));
         if !allowed || range.is_empty() || range.end > send.buffer.size() {
             return Err("a request for bytes that are not on offer");
+        }
+        if first && lead == Lead::Trusted && send.position == send.buffer.size() {
+            send.stage = Stage::Streamed;
+            self.finish_send(handle, Outcome::Sent);
+            return Ok(());
         }
         let was_streaming = matches!(send.stage, Stage::Streaming { .. });
         if !(first && keeps_lead) {

@@ -21,6 +21,8 @@ const HOLD: u8 = 10;
 const RESUME: u8 = 11;
 const BROKEN: u8 = 12;
 const LEAD: u8 = 13;
+const LED_OFFER: u8 = 14;
+const PAUSED: u8 = 15;
 
 /// Before a whole message. With 8 bytes of payload and a transport's 12, it fits a card's completion entry.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -67,6 +69,8 @@ pub enum Frame<'a> {
     More(&'a [u8]),
     /// A message whose payload waits with its sender, and a key to read it with, which may be empty.
     Offer(Announcement, &'a [u8]),
+    /// The same, but `Lead` frames will bring all of it straight away, unless a `Paused` says otherwise.
+    LedOffer(Announcement, &'a [u8]),
     /// A piece of the message just offered, sent in the hope that its receive was posted. If not, it is dropped.
     Lead {
         offset: usize,
@@ -97,9 +101,10 @@ pub enum Control {
         receive: Handle,
         start: usize,
         end: usize,
-        /// The receiver takes the `Lead` frames, so the sender goes on from the last of those.
-        keeps_lead: bool,
+        lead: Lead,
     },
+    /// The `Lead` frames of a `LedOffer` have stopped short, so the receiver may use its key after all.
+    Paused(Handle),
     /// The receiver has all that it wants.
     Done(Handle),
     /// Asks to withdraw a message. If a receive has matched it, there is no answer but the match's own.
@@ -115,6 +120,16 @@ pub enum Control {
     },
 }
 
+/// What a receiver does with an offer's `Lead` frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lead {
+    Dropped,
+    /// The sender goes on from the last of them.
+    Kept,
+    /// It also counts on them for the whole message. Unless they pause, it will neither use its key nor say `Done`.
+    Trusted,
+}
+
 impl ShortHeader {
     pub fn new(envelope: Envelope) -> Self {
         Self::of_kind(SHORT, envelope)
@@ -123,6 +138,12 @@ impl ShortHeader {
     /// The same as two numbers. Read back from memory, a header would wait for every earlier store to reach the cache.
     pub fn words(envelope: Envelope) -> (u32, u64) {
         (envelope.context << 8 | u32::from(SHORT), u64::from(envelope.tag as u32) << 32 | u64::from(envelope.source))
+    }
+
+    #[inline(always)]
+    pub fn write(room: &mut [u8], (first, second): (u32, u64)) {
+        room[..4].copy_from_slice(&first.to_le_bytes());
+        room[4..].copy_from_slice(&second.to_le_bytes());
     }
 
     fn of_kind(kind: u8, envelope: Envelope) -> Self {
@@ -140,8 +161,22 @@ impl LongHeader {
         Self::of_kind(BEGIN, announcement)
     }
 
+    /// Writes that of a standard send, from the words of its `ShortHeader`, and returns its length.
+    #[inline(always)]
+    pub fn write_begin(frame: &mut [u8], (first, second): (u32, u64), len: usize) -> usize {
+        frame[..4].copy_from_slice(&(first & !0xff | u32::from(BEGIN)).to_le_bytes());
+        for (room, word) in frame[4..].chunks_exact_mut(8).zip([second, len as u64, 0]) {
+            room.copy_from_slice(&word.to_le_bytes());
+        }
+        size_of::<Self>()
+    }
+
     pub fn offer(announcement: Announcement) -> Self {
         Self::of_kind(OFFER, announcement)
+    }
+
+    pub fn led_offer(announcement: Announcement) -> Self {
+        Self::of_kind(LED_OFFER, announcement)
     }
 
     fn of_kind(kind: u8, Announcement { envelope, len, send }: Announcement) -> Self {
@@ -156,8 +191,8 @@ impl LongHeader {
 }
 
 impl PieceHeader {
-    pub fn more() -> Self {
-        Self { kind_and_offset: u64::from(MORE).into(), receive: U64::ZERO }
+    pub fn more(offset: usize) -> Self {
+        Self { kind_and_offset: ((offset as u64) << 8 | u64::from(MORE)).into(), receive: U64::ZERO }
     }
 
     pub fn lead(offset: usize) -> Self {
@@ -173,9 +208,10 @@ impl ControlFrame {
     #[inline]
     pub fn new(control: Control) -> Self {
         let (kind, context, [send, receive, start, end]) = match control {
-            Control::Pull { send, receive, start, end, keeps_lead } => {
-                (PULL, keeps_lead.into(), [send.bits(), receive.bits(), start as u64, end as u64])
+            Control::Pull { send, receive, start, end, lead } => {
+                (PULL, lead as u32, [send.bits(), receive.bits(), start as u64, end as u64])
             }
+            Control::Paused(send) => (PAUSED, 0, [send.bits(), 0, 0, 0]),
             Control::Done(send) => (DONE, 0, [send.bits(), 0, 0, 0]),
             Control::Cancel(send) => (CANCEL, 0, [send.bits(), 0, 0, 0]),
             Control::Cancelled(send) => (CANCELLED, 0, [send.bits(), 0, 0, 0]),
@@ -196,8 +232,9 @@ impl ControlFrame {
                 receive: Handle::from_bits(self.receive.get())?,
                 start: self.start.get() as usize,
                 end: self.end.get() as usize,
-                keeps_lead: self.kind_and_context.get() >> 8 != 0,
+                lead: *[Lead::Dropped, Lead::Kept, Lead::Trusted].get(self.kind_and_context.get() as usize >> 8)?,
             },
+            PAUSED => Control::Paused(send?),
             DONE => Control::Done(send?),
             CANCEL => Control::Cancel(send?),
             CANCELLED => Control::Cancelled(send?),
@@ -220,23 +257,35 @@ pub fn parse_short(frame: &[u8]) -> Option<(Envelope, &[u8])> {
 /// `None` if the frame is malformed.
 #[inline(always)]
 pub fn parse(frame: &[u8]) -> Option<Frame<'_>> {
+    parse_parts(frame, &[])
+}
+
+/// A frame's payload, which follows its header unless it has come apart.
+#[inline(always)]
+pub fn either<'a>(following: &'a [u8], apart: &'a [u8]) -> &'a [u8] {
+    if apart.is_empty() { following } else { apart }
+}
+
+/// `body` is empty, unless `frame` is only the header.
+#[inline(always)]
+pub fn parse_parts<'a>(frame: &'a [u8], body: &'a [u8]) -> Option<Frame<'a>> {
     match *frame.first()? {
         BEGIN => {
             let (header, bytes) = LongHeader::ref_from_prefix(frame).ok()?;
-            let announcement = header.announcement();
+            let (announcement, bytes) = (header.announcement(), either(bytes, body));
             let sound = bytes.len() <= announcement.len && announcement.len <= MAX_EAGER;
             sound.then_some(Frame::Begin(announcement, bytes))
         }
-        OFFER => {
+        kind @ (OFFER | LED_OFFER) => {
             let (header, key) = LongHeader::ref_from_prefix(frame).ok()?;
-            let announcement = header.announcement();
+            let (announcement, key) = (header.announcement(), either(key, body));
             let sound = announcement.send.is_some() && key.len() <= rustmx_transport::MAX_KEY_LEN;
-            sound.then_some(Frame::Offer(announcement, key))
+            sound.then_some(if kind == OFFER { Frame::Offer } else { Frame::LedOffer }(announcement, key))
         }
-        MORE => Some(Frame::More(PieceHeader::ref_from_prefix(frame).ok()?.1)),
+        MORE => Some(Frame::More(either(PieceHeader::ref_from_prefix(frame).ok()?.1, body))),
         kind @ (LEAD | DATA) => {
             let (header, bytes) = PieceHeader::ref_from_prefix(frame).ok()?;
-            let offset = (header.kind_and_offset.get() >> 8) as usize;
+            let (offset, bytes) = ((header.kind_and_offset.get() >> 8) as usize, either(bytes, body));
             if kind == LEAD {
                 return Some(Frame::Lead { offset, bytes });
             }
@@ -271,20 +320,25 @@ mod tests {
             let short = [ShortHeader::new(envelope).as_bytes(), &bytes].concat();
             prop_assert_eq!(parse_short(&short), Some((envelope, &bytes[..])));
             let eager = Announcement { envelope, len: 100, send: None };
+            let mut begin = [0; size_of::<LongHeader>()];
+            LongHeader::write_begin(&mut begin, (first, second), eager.len);
+            prop_assert_eq!(begin.to_vec(), LongHeader::begin(eager).as_bytes().to_vec());
             let offered = Announcement { envelope, len: offset, send: Some(send) };
-            let pull = Control::Pull { send, receive, start: offset / 2, end: offset, keeps_lead: offset % 2 == 0 };
+            let pull = Control::Pull { send, receive, start: offset / 2, end: offset, lead: [Lead::Dropped, Lead::Kept, Lead::Trusted][offset % 3] };
             let cases = [
                 (LongHeader::begin(eager).as_bytes().to_vec(), Frame::Begin(eager, &bytes)),
                 (LongHeader::offer(offered).as_bytes().to_vec(), Frame::Offer(offered, &bytes)),
-                (PieceHeader::more().as_bytes().to_vec(), Frame::More(&bytes)),
+                (LongHeader::led_offer(offered).as_bytes().to_vec(), Frame::LedOffer(offered, &bytes)),
+                (PieceHeader::more(offset).as_bytes().to_vec(), Frame::More(&bytes)),
                 (PieceHeader::data(receive, offset).as_bytes().to_vec(), Frame::Data { receive, offset, bytes: &bytes }),
             ];
             for (header, expected) in cases {
-                let frame = [header, bytes.clone()].concat();
+                let frame = [&header[..], &bytes].concat();
+                prop_assert_eq!(parse_parts(&header, &bytes), parse(&frame));
                 prop_assert_eq!(parse(&frame), Some(expected));
             }
             let broken = Control::Broken { context, culprit: PeerName(offset as u64) };
-            let answers = [pull, Control::Done(send), Control::Cancel(send), Control::Cancelled(send)];
+            let answers = [pull, Control::Paused(send), Control::Done(send), Control::Cancel(send), Control::Cancelled(send)];
             for control in answers.into_iter().chain([Control::Hold, Control::Resume, broken]) {
                 let frame = ControlFrame::new(control);
                 prop_assert_eq!(parse(frame.as_bytes()), Some(Frame::Control(control)));

@@ -3,7 +3,7 @@
 use rustmx_transport::Unreachable;
 
 /// Changes with any change to an address, or to a frame of a client, of the fabric or of a transport.
-pub const WIRE_VERSION: u8 = 5;
+pub const WIRE_VERSION: u8 = 6;
 
 pub type Entry<'a> = (&'a str, &'a [u8]);
 

@@ -43,10 +43,16 @@ impl<C: Client> Sink for Arrivals<'_, C> {
 
     #[inline(always)]
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        self.frame_in_parts(from, frame, &[])
+    }
+
+    /// Only the client sends its frames in parts.
+    #[inline(always)]
+    fn frame_in_parts(&mut self, from: PeerId, frame: &[u8], body: &[u8]) -> Polling {
         if self.peers.any_garbled && self.peers.health(from) == Health::Garbled {
             return Polling::Continue;
         }
-        match self.client.frame(self.peers, from, frame) {
+        match self.client.frame(self.peers, from, frame, body) {
             Ok(polling) => polling,
             Err(violation) => refused(self.peers, self.client, from, frame, violation),
         }

@@ -18,8 +18,9 @@ pub type Violation = &'static str;
 ///
 /// Methods that get only the peers run while a transport is lending a frame, and so cannot send. They leave that to `work`.
 pub trait Client {
-    /// The next frame from `from`, lent for this call only. It refuses one that is not its own.
-    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> Result<Polling, Violation>;
+    /// The next frame from `from`, lent for this call only. It refuses one that is not its own. `body` is empty, unless
+    /// `frame` is only the header.
+    fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8], body: &[u8]) -> Result<Polling, Violation>;
 
     /// See [`Sink::place`](rustmx_transport::Sink::place).
     fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool;

@@ -38,7 +38,7 @@ impl<T: Transport> Wire for Fabric<T> {
     }
 
     fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError> {
-        self.transport.send_gathered(to, header, payload, false)
+        self.transport.send_gathered(to, header, payload)
     }
 
     fn notify(&mut self, to: PeerId, frame: &[u8]) {

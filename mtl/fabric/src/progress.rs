@@ -9,7 +9,7 @@ use crate::fabric::Fabric;
 
 /// Tickets resumed for one peer between polls. Ordered ones are mostly short, and bulk ones must let a two-way transfer
 /// drain as fast as it fills.
-const BURSTS: [(Queue, usize); 2] = [(Queue::Ordered, 256), (Queue::Bulk, 16)];
+const BURSTS: [(Queue, usize); 2] = [(Queue::Ordered, 256), (Queue::Bulk, 2)];
 /// Polls that empty the fullest transport. A flood that is still coming could keep a longer loop going for ever.
 const DRAINING_POLLS: usize = 512;
 

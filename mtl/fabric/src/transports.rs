@@ -5,8 +5,8 @@ use rustmx_rdma::Kind;
 use rustmx_shm::Shm;
 use rustmx_tcp::Tcp;
 use rustmx_transport::{
-    Exposure, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey,
-    RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory,
+    Exposure, FillParts, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, PieceHeader, ReadFailed, ReadToken, Reads,
+    Region, RemoteKey, RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory, joined,
 };
 
 use crate::address;
@@ -199,9 +199,34 @@ impl Transport for Transports {
         }
     }
 
-    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8], divisible: bool) -> Result<(), SendError> {
-        return_for!(as_mut, self, self.of(to), one => one.send_gathered(to, header, payload, divisible));
+    #[inline(always)]
+    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
+        match &mut self.shm {
+            Ok(shm) if shm.has_ring(to) => shm.send_in_parts(to, lens, fill),
+            _ => self.send_by_call(to, lens.0 + lens.1, joined(lens.0, fill)),
+        }
+    }
+
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError> {
+        return_for!(as_mut, self, self.of(to), one => one.send_gathered(to, header, payload));
         Err(SendError::PeerFailed)
+    }
+
+    #[inline]
+    fn send_pieces(
+        &mut self,
+        to: PeerId,
+        header: PieceHeader,
+        payload: &[u8],
+        piece: usize,
+    ) -> Result<usize, SendError> {
+        return_for!(as_mut, self, self.of(to), one => one.send_pieces(to, header, payload, piece));
+        Err(SendError::PeerFailed)
+    }
+
+    #[inline]
+    fn has_room_for_pieces(&mut self, to: PeerId, len: usize) -> bool {
+        self.shm.as_mut().is_ok_and(|shm| shm.has_room_for_pieces(to, len))
     }
 
     fn pace(&mut self, to: PeerId) -> Pace {

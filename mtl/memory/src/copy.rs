@@ -9,7 +9,7 @@ pub const SHORTEST_STREAMED: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     Cached,
-    /// Non-temporal, because the reader's core is further away than memory is.
+    /// The reader's core is further away than memory is, so its lines should be written without being fetched.
     Streaming,
 }
 
@@ -31,8 +31,8 @@ fn copy_long(from: &[u8], to: &mut [u8]) {
 #[inline]
 pub fn copy_with(stores: Stores, from: &[u8], to: &mut [u8]) {
     match stores {
-        Stores::Cached => copy_long(from, to),
-        Stores::Streaming => non_temporal::past_the_caches(from, to),
+        Stores::Streaming if machine().streams_far => non_temporal::past_the_caches(from, to),
+        _ => copy_long(from, to),
     }
 }
 

@@ -10,7 +10,9 @@ pub struct Kernel(Kind);
 /// Private, so that only `available` makes one.
 #[derive(Clone, Copy, Debug)]
 enum Kind {
-    /// At these lengths, it mostly uses the processor's string move.
+    /// On many processors it writes whole lines without fetching them. The C library uses it only on some of those.
+    #[cfg(target_arch = "x86_64")]
+    StringMove,
     Memcpy,
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -18,29 +20,63 @@ enum Kind {
 
 impl Kernel {
     pub fn available() -> impl Iterator<Item = Self> {
-        let vector = None;
         #[cfg(target_arch = "x86_64")]
-        let vector = vector.or(is_x86_feature_detected!("avx2").then_some(Kind::Avx2));
-        [Some(Kind::Memcpy), vector].into_iter().flatten().map(Self)
+        let kinds =
+            [Some(Kind::StringMove), Some(Kind::Memcpy), is_x86_feature_detected!("avx2").then_some(Kind::Avx2)];
+        #[cfg(not(target_arch = "x86_64"))]
+        let kinds = [Some(Kind::Memcpy)];
+        kinds.into_iter().flatten().map(Self)
     }
 
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::StringMove => "a string move",
             Kind::Memcpy => "memcpy",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => "an AVX2 loop",
         }
     }
 
-    /// `to.copy_from_slice(from)`, for at least `SHORTEST` bytes.
+    /// `to.copy_from_slice(from)`, for at least 128 bytes.
+    #[inline]
     pub fn copy(self, from: &[u8], to: &mut [u8]) {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::StringMove => string_move(from, to),
             Kind::Memcpy => to.copy_from_slice(from),
             // SAFETY: `available` has found the feature.
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => unsafe { avx2(from, to) },
         }
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn string_move(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: it copies between the two slices, forwards as the ABI promises.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") to.as_mut_ptr() => _,
+            inout("rsi") from.as_ptr() => _,
+            inout("rcx") to.len() => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+/// Drives `bytes` out of every cache, where that can be done.
+pub fn evict(bytes: &[u8]) {
+    // SAFETY: every x86-64 has these, and the lines are mapped.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        bytes.chunks(64).for_each(|line| std::arch::x86_64::_mm_clflush(line.as_ptr()));
+        std::arch::x86_64::_mm_mfence();
+    }
+    std::hint::black_box(bytes);
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -69,3 +69,14 @@ pub fn prefetch_to_read<T>(line: *const T) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
     }
 }
+
+#[inline(always)]
+pub fn prefetch_to_write<T>(line: *const T) {
+    // SAFETY: as above. An x86-64 that lacks the instruction does nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line.addr(), options(nostack, nomem, preserves_flags));
+    }
+}

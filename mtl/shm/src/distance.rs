@@ -19,6 +19,9 @@ const NEAR_WEIGHT: i8 = 4;
 /// What both sides spend on a frame, beside its copies and its slot's journey.
 const HANDLING: Duration = Duration::from_nanos(20);
 
+/// The shortest and the longest first step of a growing frame.
+const FIRST_STEPS: (u32, u32) = (2 << 10, 8 << 10);
+
 pub struct Distance {
     /// Far samples less near ones, within `CONVICTION` of zero.
     votes: i8,
@@ -42,7 +45,16 @@ fn time<R>(work: impl FnOnce() -> R) -> (R, Duration) {
 
 fn pace(votes: i8, journey: Duration) -> Pace {
     let stores = if votes > 0 { Stores::Streaming } else { Stores::Cached };
-    Pace { stores, frame_cost: machine().bytes_in(HANDLING + journey), gathers: false }
+    let frame_cost = machine().bytes_in(HANDLING + journey);
+    // The first step ends about when word of its frame has reached the reader.
+    let first_step = (frame_cost / 2).next_power_of_two().clamp(FIRST_STEPS.0, FIRST_STEPS.1);
+    Pace { stores, frame_cost, gathers: false, first_step: Some(first_step) }
+}
+
+/// For the verbose log.
+pub fn describe_steps() -> String {
+    let [near, far] = [FAR / 2, 2 * FAR].map(|journey| pace(0, journey).first_step.unwrap_or(0) >> 10);
+    format!("measured: a long message's first piece is about {near} KiB to a near core and {far} KiB to a far one")
 }
 
 impl Distance {

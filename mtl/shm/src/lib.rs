@@ -24,8 +24,8 @@ use std::io;
 use std::time::Duration;
 
 use rustmx_transport::{
-    Exposure, Lane, Pace, PeerId, PeerName, PeerTable, ReadFailed, ReadToken, Reads, Region, RemoteKey, RemoteMemory,
-    SendError, Sink, Transport, Unreachable,
+    Exposure, FillParts, Lane, Pace, PeerId, PeerName, PeerTable, PieceHeader, ReadFailed, ReadToken, Reads, Region,
+    RemoteKey, RemoteMemory, SendError, Sink, Transport, Unreachable, joined,
 };
 
 pub use access::OpenError;
@@ -76,7 +76,7 @@ impl Shm {
         transport: Self::NAME,
         frame_limit: mailbox::FRAME_LIMIT as u32,
         // Below this, a further frame costs more than overlapping the two copies saves.
-        min_piece: 4 << 10,
+        min_piece: 8 << 10,
         // Past this, waiting for the receive adds a few percent, and spares an unexpected message its third copy.
         eager_limit: 64 << 10,
         // Far more than is copied during a round trip, since a receiver that is sending too answers late.
@@ -92,6 +92,7 @@ impl Shm {
         // Measured now, so that no message waits for it.
         let machine = rustmx_memory::machine();
         tracing::info!("{machine}");
+        tracing::info!("{}", distance::describe_steps());
         Ok(Self {
             receiver,
             links: PeerTable::default(),
@@ -243,10 +244,46 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
-        match self.links.get_mut(to).and_then(|link| link.ring()) {
-            Some(ring) => ring.push(len, fill).map_err(|_| SendError::Full),
-            None => self.send_to_inbox(to, len, fill),
+        self.send_in_parts(
+            to,
+            (0, len),
+            #[inline(always)]
+            |_: &mut [u8], frame: &mut [u8]| fill(frame),
+        )
+    }
+
+    #[inline(always)]
+    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
+        if let Some(link) = self.links.get_mut(to)
+            && let Some(ring) = link.ring()
+        {
+            ring.push(lens, fill).map_err(|_| SendError::Full)?;
+            if lens.0 + lens.1 > ring::INLINE {
+                link.keep_pace();
+            }
+            return Ok(());
         }
+        self.send_to_inbox(to, lens.0 + lens.1, joined(lens.0, fill))
+    }
+
+    #[inline]
+    fn send_pieces(
+        &mut self,
+        to: PeerId,
+        header: PieceHeader,
+        payload: &[u8],
+        piece: usize,
+    ) -> Result<usize, SendError> {
+        if let Some(sent) = self.links.get_mut(to).and_then(|link| link.push_pieces(header, payload, piece)) {
+            return sent.map_err(|_| SendError::Full);
+        }
+        let len = piece.min(payload.len());
+        self.send_gathered(to, &header, &payload[..len]).map(|()| len)
+    }
+
+    #[inline]
+    fn has_room_for_pieces(&mut self, to: PeerId, len: usize) -> bool {
+        self.links.get_mut(to).and_then(|link| link.ring()).is_some_and(|ring| ring.make_room(len))
     }
 
     fn pace(&mut self, to: PeerId) -> Pace {

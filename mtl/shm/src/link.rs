@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use rustmx_transport::{Pace, Stores};
+use rustmx_memory::{SHORTEST_STREAMED, copy_with, machine};
+use rustmx_transport::{Pace, PieceHeader, Stores};
 
 use crate::distance::Distance;
 use crate::lifeline::Lifeline;
@@ -15,6 +16,9 @@ const BUSY: u32 = 16;
 
 /// Bytes between samples of the distance, which then cost under 1% of the fastest stream.
 const SAMPLE_BYTES: u32 = 256 << 10;
+
+/// A longer body's own copy wins its lines back as well as any.
+const LONGEST_RECLAIMED: usize = 3 << 10;
 
 pub struct Link {
     lease: Option<Lease>,
@@ -48,15 +52,52 @@ impl Link {
     }
 
     #[inline]
-    pub fn pace(&mut self) -> Pace {
-        let Some(Lease { producer, sampled, .. }) = &mut self.lease else { return self.distance.pace };
-        if producer.pooled_bytes.wrapping_sub(*sampled) >= SAMPLE_BYTES {
-            *sampled = producer.pooled_bytes;
-            self.distance.sample(|| producer.refresh_credit());
-            // A reader of memory does best with one unbroken stream.
-            producer.space_frames(producer.writes_warm() || self.distance.pace.stores == Stores::Cached);
+    pub fn pace(&self) -> Pace {
+        match &self.lease {
+            None => Pace { first_step: None, ..self.distance.pace },
+            Some(lease) if lease.producer.writes_warm() => Pace { stores: Stores::Cached, ..self.distance.pace },
+            Some(_) => self.distance.pace,
         }
-        if producer.writes_warm() { Pace { stores: Stores::Cached, ..self.distance.pace } } else { self.distance.pace }
+    }
+
+    /// Called after a long frame, while its reader has work.
+    #[inline(always)]
+    pub fn keep_pace(&mut self) {
+        if self
+            .lease
+            .as_ref()
+            .is_some_and(|lease| lease.producer.pooled_bytes.wrapping_sub(lease.sampled) >= SAMPLE_BYTES)
+        {
+            self.sample_distance();
+        }
+    }
+
+    #[cold]
+    fn sample_distance(&mut self) {
+        let Some(Lease { producer, sampled, .. }) = &mut self.lease else { return };
+        *sampled = producer.pooled_bytes;
+        self.distance.sample(|| producer.refresh_credit());
+        producer.reclaim_bodies_below(match self.distance.pace.stores {
+            Stores::Cached => 0,
+            Stores::Streaming if machine().streams_far => SHORTEST_STREAMED,
+            Stores::Streaming => LONGEST_RECLAIMED,
+        });
+    }
+
+    /// Sends as much as one growing frame holds. `None` without a ring.
+    #[inline]
+    pub fn push_pieces(
+        &mut self,
+        header: PieceHeader,
+        payload: &[u8],
+        first_step: usize,
+    ) -> Option<Result<usize, Full>> {
+        let (producer, stores) = (&mut self.lease.as_mut()?.producer, self.distance.pace.stores);
+        let sent = producer.push_growing(header, payload.len(), first_step, |offset, room, is_warm| {
+            copy_with(if is_warm { Stores::Cached } else { stores }, &payload[offset..][..room.len()], room);
+        });
+        self.keep_pace();
+        Some(sent)
     }
 
     /// Sends through the inbox, and says whether later frames have a ring.

@@ -182,6 +182,9 @@ impl Own {
     /// Frees a drained ring for another sender. It has no consumer if its holder ended before its `Join`.
     pub fn reclaim(&mut self, ring: u8, consumer: Option<&mut Consumer>) {
         if let Some(consumer) = consumer {
+            if consumer.growing().is_some() {
+                consumer.pass_growing();
+            }
             consumer.close_run();
             consumer.return_credit();
         }

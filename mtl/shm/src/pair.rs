@@ -6,7 +6,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crate::pool::{OWNER, Pool, Run};
 
@@ -31,12 +31,29 @@ pub struct Pair<'a> {
     /// The runs last read, as our own frames would name them. The latest is at `latest`, and the default is none.
     warm: [AtomicU32; REMEMBERED],
     latest: AtomicU32,
+    /// The last long body was the peer's.
+    our_turn: AtomicBool,
 }
 
 impl<'a> Pair<'a> {
     pub fn new(peer: u64, theirs: Pool<'a>) -> Self {
-        let (home, warm, latest) = Default::default();
-        Self { peer, theirs, home, warm, latest }
+        let (home, warm, latest, our_turn) = Default::default();
+        Self { peer, theirs, home, warm, latest, our_turn }
+    }
+
+    pub fn begin_turn(&self) {
+        self.our_turn.store(true, Relaxed);
+    }
+
+    pub fn is_our_turn(&self) -> bool {
+        self.our_turn.load(Relaxed)
+    }
+
+    /// Says whether it was ours.
+    pub fn end_turn(&self) -> bool {
+        let was_ours = self.is_our_turn();
+        self.our_turn.store(false, Relaxed);
+        was_ours
     }
 
     fn step(&self, by: u32) -> &AtomicU32 {
@@ -61,7 +78,7 @@ impl<'a> Pair<'a> {
             self.step(0).store(Run::default().0, Relaxed);
             self.step(u32::MAX);
             let taken = match self.home.get().filter(|_| run.is_senders()) {
-                Some(home) => self.take_at_home(home, run),
+                Some(home) => self.take_at_home(home, run, most),
                 None => self.theirs.take_again(run, holder, most).map(|run| (run, self.theirs)),
             };
             if taken.is_some() {
@@ -71,8 +88,8 @@ impl<'a> Pair<'a> {
         None
     }
 
-    fn take_at_home(&self, &Home { pool, readers }: &Home<'a>, run: Run) -> Option<(Run, Pool<'a>)> {
-        let run = pool.take_again(run, OWNER, MOST_ANSWERING.saturating_sub(pool.units_of_owner()))?;
+    fn take_at_home(&self, &Home { pool, readers }: &Home<'a>, run: Run, most: u32) -> Option<(Run, Pool<'a>)> {
+        let run = pool.take_again(run, OWNER, MOST_ANSWERING.saturating_sub(pool.units_of_owner()).min(most))?;
         readers[run.each_unit()].iter().for_each(|reader| reader.store(self.peer, Relaxed));
         Some((run, pool))
     }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::cell::{Area, AtomicU64};
+use crate::cell::{Area, AtomicU64, prefetch_to_write};
 
 /// Units whose holders lie in one word, and so the longest run.
 pub const UNITS_PER_WORD: u32 = 8;
@@ -72,9 +72,13 @@ impl Pool<'_> {
         Some(run)
     }
 
-    /// Takes as much of the start of `run` as is free, up to `most` units.
+    /// Takes up to `most` units in the place of `run`. It may reach past that, or runs would only ever get shorter.
     pub fn take_again(&self, run: Run, holder: u8, most: u32) -> Option<Run> {
-        self.take_at(run.first(), holder, most.min(run.units())).map(|taken| Run(taken.0 | run.0 & Run::SENDERS))
+        let (first, place) = (run.first(), run.first() % UNITS_PER_WORD);
+        let earlier = (place + most).saturating_sub(UNITS_PER_WORD).min(place);
+        let is_free = |word: &AtomicU64| word.load(Relaxed) & Run((first - earlier) << 8 | (earlier + 1)).mask() == 0;
+        let first = if is_free(self.word(first)?) { first - earlier } else { first };
+        self.take_at(first, holder, most).map(|taken| Run(taken.0 | run.0 & Run::SENDERS))
     }
 
     fn take_at(&self, first: u32, holder: u8, most: u32) -> Option<Run> {
@@ -97,6 +101,16 @@ impl Pool<'_> {
     /// Where a run lies in the data.
     pub fn bytes(&self, run: Run) -> Range<u32> {
         run.first() * self.unit..(run.first() + run.units()) * self.unit
+    }
+
+    /// Starts to fetch what `take` will change, so that it travels during a copy.
+    pub fn expect_to_take(&self) {
+        [self.next, &self.holders[self.holders.len() - 1]].into_iter().for_each(|word| prefetch_to_write(word));
+    }
+
+    /// The same for `free`.
+    pub fn expect_to_free(&self, run: Run) {
+        self.word(run.first()).into_iter().for_each(|word| prefetch_to_write(word));
     }
 
     pub fn free(&self, run: Run) {

@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustmx_transport::{PeerId, PeerName, PeerTable, Polling, Sink};
+use rustmx_memory::copy_ahead_of;
+use rustmx_transport::{PeerId, PeerName, PeerTable, PieceHeader, Polling, Sink, header_after};
 
 use crate::lifeline::Lifeline;
 use crate::mailbox::{Consumer, Marker, Own, RINGS, Remote, SLOTS};
@@ -15,6 +16,10 @@ use crate::slots::Kind;
 const BATCH: usize = 64;
 /// Bytes likewise, so that a rank that receives a stream also gets to send its own.
 const BATCH_BYTES: usize = 128 << 10;
+/// Looks for the next step of a growing frame, which take about as long as a step. Then other senders get a turn.
+const PATIENCE: u32 = 300;
+/// Of a growing frame that its sink does not place, handed over as one frame.
+const LONGEST_PART: usize = 16 << 10;
 /// Frames through the inboxes between looks at the clock. Their senders may be waiting for a dead sender's ring.
 const SWEEP_FRAMES: usize = 64;
 /// Between sweeps for such rings, whose system calls then cost under 0.1%.
@@ -272,14 +277,39 @@ impl Tenant {
     #[inline(never)]
     fn drain_long(&mut self, earlier: usize, sink: &mut impl Sink) -> (usize, Polling) {
         let (peer, mut batch) = (self.peer, Batch::default());
-        while let Some((len, polling)) = self.consumer.pop(|frame| (frame.len(), sink.frame(peer, frame))) {
+        loop {
+            // Whatever follows such a frame can wait for the next poll, and looking for it would delay a finished receive.
+            if let Some(header) = self.consumer.growing() {
+                return (earlier + batch.frames + self.drain_growing(header, sink), Polling::Continue);
+            }
+            let popped = self.consumer.pop(|header, body| (body.len(), sink.frame_in_parts(peer, header, body)));
+            let Some((len, polling)) = popped else { return (earlier + batch.frames, Polling::Continue) };
             batch.add(len, polling);
             if !batch.is_open() {
                 return (earlier + batch.frames, polling);
             }
             self.consumer.prefetch(batch.frames);
         }
-        (earlier + batch.frames, Polling::Continue)
+    }
+
+    /// Copies what there is of a growing frame straight into its receive, or else hands it over in parts.
+    #[inline(never)]
+    fn drain_growing(&mut self, header: PieceHeader, sink: &mut impl Sink) -> usize {
+        let (peer, position, consumer, mut done) = (self.peer, self.consumer.position(), &mut self.consumer, 0);
+        let mut read = |room: &mut [u8], to_come: usize| {
+            done = consumer.read_growing(room.len(), PATIENCE, |offset, bytes| {
+                copy_ahead_of(to_come.saturating_sub(offset), bytes, &mut room[offset..][..bytes.len()]);
+            });
+            done
+        };
+        if !sink.place(peer, &header, 1, &mut read) {
+            done = consumer.read_growing(BATCH_BYTES, 0, |offset, bytes| {
+                for (part, offset) in bytes.chunks(LONGEST_PART).zip((offset..).step_by(LONGEST_PART)) {
+                    sink.frame_in_parts(peer, &header_after(header, offset), part);
+                }
+            });
+        }
+        usize::from(done > 0 || consumer.position() != position)
     }
 }
 

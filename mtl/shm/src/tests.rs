@@ -232,6 +232,126 @@ fn answers_in_a_senders_own_pool_outlive_it_and_a_dead_readers_come_back() {
     }
 }
 
+/// Joins pieces by their offsets, and places them or not at random.
+struct Assembler(Vec<u8>, fastrand::Rng);
+
+impl Assembler {
+    fn expect(&self, header: &[u8]) {
+        assert_eq!(header, rustmx_transport::header_after([0; 16], self.0.len()));
+    }
+}
+
+impl Sink for Assembler {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        PeerId(name.0 as u32)
+    }
+
+    fn frame(&mut self, _: PeerId, frame: &[u8]) -> Polling {
+        if let Some((header, bytes)) = frame.split_at_checked(16) {
+            assert!(frame.len() <= mailbox::FRAME_LIMIT);
+            self.expect(header);
+            self.0.extend(bytes);
+        }
+        Polling::Continue
+    }
+
+    fn place(&mut self, _: PeerId, header: &PieceHeader, len: usize, read: rustmx_transport::Read) -> bool {
+        self.expect(header);
+        let (mut room, takes) = (vec![0; len + self.1.usize(..100_000)], self.1.bool());
+        if takes {
+            let len = read(&mut room, 0);
+            self.0.extend(&room[..len]);
+        }
+        takes
+    }
+
+    fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {
+        unreachable!("nothing is read");
+    }
+
+    fn peer_failed(&mut self, _: PeerId, cause: String) {
+        panic!("{cause}");
+    }
+}
+
+#[test]
+#[serial]
+fn growing_frames_arrive_whole_however_they_are_cut_and_taken() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(8 << 20).collect();
+    let mut owner = open(OWNER.0);
+    let mut sender = Way::Segment.sender(0, &owner);
+    let mut assembler = Assembler(Vec::new(), rng.fork());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut sent = 0;
+            while sent < bytes.len() {
+                let most = 1 << rng.u8(..19);
+                let payload = &bytes[sent..bytes.len().min(sent + rng.usize(1..=most))];
+                let promised = rng.bool() && sender.has_room_for_pieces(OWNER, payload.len());
+                let short = send(&mut sender, 0);
+                let header = rustmx_transport::header_after([0; 16], sent);
+                let taken = sender.send_pieces(OWNER, header, payload, 64 << rng.u8(..9));
+                assert!(!promised || (short, taken) == (Ok(()), Ok(payload.len())));
+                sent += taken.unwrap_or(0);
+            }
+        });
+        let deadline = std::time::Instant::now() + Duration::from_secs(60);
+        while assembler.0.len() < bytes.len() && std::time::Instant::now() < deadline {
+            owner.poll(&mut assembler);
+        }
+    });
+    assert!(assembler.0 == bytes && sender.has_ring(OWNER));
+}
+
+#[test]
+#[serial]
+fn a_sender_that_dies_inside_a_growing_frame_leaves_its_ring_clean() {
+    let mut owner = open(OWNER.0);
+    let mut tenants = Way::Segment.tenants(&mut owner);
+    while !poll(&mut owner).is_empty() {}
+    let mut victim = tenants.remove(0);
+    let fill = |offset, room: &mut [u8], _| if offset == 0 { room.fill(5) } else { resume_unwind(Box::new(())) };
+    let ring = victim.links.get_mut(OWNER).unwrap().ring().unwrap();
+    catch_unwind(AssertUnwindSafe(|| ring.push_growing([7; 16], 64 << 10, 2048, fill))).unwrap_err();
+    assert_eq!(poll(&mut owner), [Heard::Frame(0, 7)]);
+    assert_eq!(owner.poll(&mut Ear::default()), 0, "waiting for the rest is not progress");
+    send(&mut tenants[0], 8).unwrap();
+    assert_eq!(poll(&mut owner), [Heard::Frame(1, 8)]);
+
+    die(victim);
+    owner.receiver.hear_last_words(&mut Ear::default());
+    let mut heir = Way::Segment.sender(60, &owner);
+    for byte in 0..40 {
+        send(&mut heir, byte).unwrap();
+        assert_eq!(poll(&mut owner), [Heard::Frame(60, byte)]);
+    }
+    assert!(heir.has_ring(OWNER));
+}
+
+#[test]
+#[serial]
+fn a_conversation_goes_back_and_forth_in_the_same_lines() {
+    const PEER: PeerId = PeerId(7);
+    let mut owner = open(OWNER.0);
+    let mut peer = Way::Segment.sender(PEER.0, &owner);
+    Way::Segment.connect(&mut owner, PEER, &peer);
+    let mut say = |from_owner| {
+        let ((from, to), hearer) =
+            if from_owner { ((&mut owner, PEER), &mut peer) } else { ((&mut peer, OWNER), &mut owner) };
+        let mut address = 0;
+        let fill = |frame: &mut [u8]| {
+            address = frame.as_ptr().addr();
+            frame.len()
+        };
+        from.send_with(to, 12 << 10, fill).unwrap();
+        assert_eq!(poll(hearer).len(), 1);
+        address
+    };
+    let addresses: Vec<_> = (0..60).map(|_| [say(false), say(true)]).collect();
+    assert!(addresses[20..].iter().all(|pair| *pair == addresses[20]), "{addresses:x?}");
+}
+
 /// Checks every byte, and each sender's order.
 struct Checker([u32; 4]);
 

@@ -11,7 +11,7 @@ mod pair;
 #[path = "../src/pool.rs"]
 mod pool;
 #[allow(dead_code)]
-#[path = "../src/ring.rs"]
+#[path = "../src/ring/mod.rs"]
 mod ring;
 #[allow(dead_code)]
 #[path = "../src/slots.rs"]
@@ -34,6 +34,7 @@ mod cell {
     pub struct Area<'a>(&'a [UnsafeCell<[u8; 64]>]);
 
     pub fn prefetch_to_read<T>(_: *const T) {}
+    pub fn prefetch_to_write<T>(_: *const T) {}
 
     // SAFETY: loom checks every access.
     unsafe impl<const N: usize> Sync for Bytes<N> {}
@@ -110,6 +111,13 @@ fn check(preemptions: usize, test: fn()) {
     model.check(test);
 }
 
+fn fill_parts(byte: u8) -> impl FnOnce(&mut [u8], &mut [u8]) -> usize {
+    move |header, body| {
+        header.fill(byte);
+        fill(byte)(body)
+    }
+}
+
 /// Two rings about to wrap, and a pool of eight units of which only two are free.
 struct Rings {
     credits: [cell::AtomicU64; 2],
@@ -153,15 +161,42 @@ fn one_producer_reuses_slots_and_units_only_after_they_are_read() {
             let pair = pair::Pair::new(0, shared.pool());
             // SAFETY: the only producer.
             let mut producer = unsafe { Producer::new(shared.ring(0), &pair, 1, 1) };
-            let frames = (1..).zip([128, 120, 8, 128, 100]);
-            let sent = frames.filter(|&(byte, len)| producer.push(len, fill(byte)).is_ok());
+            let frames = (1..).zip([132, 120, 8, 132, 100]);
+            let sent = frames.filter(|&(byte, len)| producer.push((4, len - 4), fill_parts(byte)).is_ok());
             sent.map(|(byte, len)| vec![byte; len]).collect::<Vec<_>>()
         });
-        let mut pop = || consumer.pop_tiny(<[u8]>::to_vec).or_else(|| consumer.pop(<[u8]>::to_vec));
+        let mut pop =
+            || consumer.pop_tiny(<[u8]>::to_vec).or_else(|| consumer.pop(|header, body| [header, body].concat()));
         let mut received: Vec<_> = (0..3).filter_map(|_| pop()).collect();
         let sent = sender.join().unwrap();
         received.extend(std::iter::from_fn(pop));
         assert!(received == sent && sent.len() >= 2);
+    });
+}
+
+#[test]
+fn a_growing_frame_is_read_only_as_far_as_it_has_been_written() {
+    check(3, || {
+        let rings = Rings::new();
+        // SAFETY: the only consumer.
+        let mut consumer = unsafe { Consumer::new(rings.ring(0)) };
+        let shared = rings.clone();
+        let sender = thread::spawn(move || {
+            let pair = pair::Pair::new(0, shared.pool());
+            // SAFETY: the only producer.
+            let mut producer = unsafe { Producer::new(shared.ring(0), &pair, 1, 2) };
+            let mut push =
+                |byte| producer.push_growing([byte; 16], 256, 64, |offset, room, _| room.fill(byte + offset as u8));
+            [1, 2].map(|byte| (byte, push(byte).unwrap_or(0)))
+        });
+        let mut received: Vec<u8> = Vec::new();
+        let mut read = || consumer.read_growing(192, 0, |_, bytes| received.extend(bytes));
+        (0..2).for_each(|_| _ = read());
+        let sent = sender.join().unwrap();
+        while read() > 0 {}
+        let expected =
+            sent.map(|(byte, len)| [0, 64, 64, 192].map(|offset| [byte + offset; 64]).concat()[..len].to_vec());
+        assert!(received == expected.concat() && sent[0].1 == 256);
     });
 }
 
@@ -177,10 +212,10 @@ fn two_rings_never_share_a_unit() {
                 let pair = pair::Pair::new(0, rings.pool());
                 // SAFETY: the only producer.
                 let mut producer = unsafe { Producer::new(rings.ring(usize::from(holder) - 1), &pair, holder, 1) };
-                (0..2).filter(|_| producer.push(128, fill(holder)).is_ok()).count()
+                (0..2).filter(|_| producer.push((0, 128), fill_parts(holder)).is_ok()).count()
             })
         });
-        let mut pop = |index: usize| consumers[index].pop(|frame| assert_eq!(frame, [index as u8 + 1; 128]));
+        let mut pop = |index: usize| consumers[index].pop(|frame, _| assert_eq!(frame, [index as u8 + 1; 128]));
         let early = (0..2).filter_map(|_| pop(0)).count();
         let sent = senders.map(|sender| sender.join().unwrap());
         let late = [0, 1].map(|index| std::iter::from_fn(|| pop(index)).count());

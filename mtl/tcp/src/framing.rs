@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Read};
 
-use rustmx_transport::{PeerId, PieceHeader, Sink};
+use rustmx_transport::{PeerId, PieceHeader, Sink, header_after};
 
 /// Long enough that a system call's own cost vanishes beside its copy, and short enough to stay in a core's cache.
 pub const FRAME_LIMIT: usize = (256 << 10) + 64;
@@ -75,8 +75,8 @@ impl Reader {
     ) -> Result<bool, End> {
         if let Some((header, left)) = self.piece {
             let mut result = Ok(0);
-            let mut read = |room: &mut [u8]| {
-                result = read_some(source, room);
+            let mut read = |room: &mut [u8], _| {
+                result = read_some(source, &mut room[..left]);
                 *result.as_ref().unwrap_or(&0)
             };
             if sink.place(from, &header, left, &mut read) {
@@ -152,11 +152,8 @@ impl Reader {
 
     /// `len` bytes of the divisible frame have been delivered.
     fn pass(&mut self, len: usize) {
-        self.piece = self.piece.filter(|&(_, left)| left > len).map(|(mut header, left)| {
-            let number = header.first_chunk_mut().expect("a header is longer");
-            *number = u64::from_le_bytes(*number).wrapping_add((len as u64) << 8).to_le_bytes();
-            (header, left - len)
-        });
+        self.piece =
+            self.piece.filter(|&(_, left)| left > len).map(|(header, left)| (header_after(header, len), left - len));
     }
 }
 
@@ -209,9 +206,9 @@ mod tests {
 
         fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: rustmx_transport::Read) -> bool {
             assert!(len <= FRAME_LIMIT);
-            let mut room = vec![0; len];
+            let mut room = vec![0; len + self.1.usize(..100)];
             let takes = self.1.bool();
-            if takes && let len @ 1.. = read(&mut room) {
+            if takes && let len @ 1.. = read(&mut room, 0) {
                 self.frame(from, &[header, &room[..len]].concat());
             }
             takes

@@ -25,7 +25,7 @@ mod tests;
 use std::io;
 
 use rustmx_transport::{
-    Lane, Loopback, Pace, PeerId, PeerName, Reads, SendError, Sink, Stores, Transport, Unreachable,
+    Lane, Loopback, Pace, PeerId, PeerName, PieceHeader, Reads, SendError, Sink, Stores, Transport, Unreachable,
 };
 
 pub use listeners::Reach;
@@ -144,6 +144,18 @@ impl Tcp {
         events
     }
 
+    fn gather(&mut self, to: PeerId, header: &[u8], payload: &[u8], divisible: bool) -> Result<(), SendError> {
+        self.countdown = 1;
+        if self.us == Some(to) {
+            return self.to_self.send_gathered(to, header, payload);
+        }
+        let links = self.links.as_mut().ok_or(SendError::PeerFailed)?;
+        let head = &mut self.scratch[..WORD + header.len()];
+        head[..WORD].copy_from_slice(&framing::word(header.len() + payload.len(), divisible));
+        head[WORD..].copy_from_slice(header);
+        links.send(to, true, || [head, payload])
+    }
+
     fn links(&self) -> impl Iterator<Item = (PeerId, &Link)> {
         self.links.iter().flat_map(|links| links.table.iter())
     }
@@ -189,21 +201,24 @@ impl Transport for Tcp {
         })
     }
 
-    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8], divisible: bool) -> Result<(), SendError> {
-        self.countdown = 1;
-        if self.us == Some(to) {
-            return self.to_self.send_gathered(to, header, payload, divisible);
-        }
-        let links = self.links.as_mut().ok_or(SendError::PeerFailed)?;
-        let head = &mut self.scratch[..WORD + header.len()];
-        head[..WORD].copy_from_slice(&framing::word(header.len() + payload.len(), divisible));
-        head[WORD..].copy_from_slice(header);
-        links.send(to, true, || [head, payload])
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError> {
+        self.gather(to, header, payload, false)
+    }
+
+    fn send_pieces(
+        &mut self,
+        to: PeerId,
+        header: PieceHeader,
+        payload: &[u8],
+        piece: usize,
+    ) -> Result<usize, SendError> {
+        let len = piece.min(payload.len());
+        self.gather(to, &header, &payload[..len], true).map(|()| len)
     }
 
     fn pace(&mut self, _: PeerId) -> Pace {
         // The kernel overlaps the two sides' copies by itself, so more frames gain little.
-        Pace { stores: Stores::Cached, frame_cost: FRAME_LIMIT as u32, gathers: true }
+        Pace { stores: Stores::Cached, frame_cost: FRAME_LIMIT as u32, gathers: true, first_step: None }
     }
 
     #[inline(always)]

@@ -50,15 +50,40 @@ pub trait Transport {
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
 
+    /// Like `send_with`, but lends a header of at most [`TINY_FRAME`] bytes and the body apart, and `fill` gives the body's
+    /// length. The transport may keep them apart: see [`Sink::frame_in_parts`].
+    #[inline(always)]
+    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
+        self.send_with(to, lens.0 + lens.1, joined(lens.0, fill))
+    }
+
     /// Sends `header` and `payload` as one frame, with the promises of `send_with`. Worth calling where
-    /// [`Pace::gathers`]. A `divisible` frame may arrive as several: see [`PieceHeader`].
-    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8], _divisible: bool) -> Result<(), SendError> {
-        self.send_with(to, header.len() + payload.len(), |frame| {
-            let (front, body) = frame.split_at_mut(header.len());
+    /// [`Pace::gathers`].
+    fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError> {
+        self.send_in_parts(to, (header.len(), payload.len()), |front: &mut [u8], body: &mut [u8]| {
             front.copy_from_slice(header);
             body.copy_from_slice(payload);
-            frame.len()
+            body.len()
         })
+    }
+
+    /// Sends the front of `payload` as divisible frames, the first of about `piece` bytes, and says how much, which is
+    /// never nothing. See [`PieceHeader`]. Worth calling where [`Pace::gathers`] or [`Pace::first_step`] is present.
+    fn send_pieces(
+        &mut self,
+        to: PeerId,
+        header: PieceHeader,
+        payload: &[u8],
+        piece: usize,
+    ) -> Result<usize, SendError> {
+        let len = piece.min(payload.len());
+        self.send_gathered(to, &header, &payload[..len]).map(|()| len)
+    }
+
+    /// After `true`, a frame of up to [`TINY_FRAME`] bytes will be taken, and then one call of `send_pieces` will take all of
+    /// `len` bytes.
+    fn has_room_for_pieces(&mut self, _to: PeerId, _len: usize) -> bool {
+        false
     }
 
     /// How best to fill long frames for this peer just now.
@@ -127,6 +152,21 @@ pub trait Transport {
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
 }
 
+/// Writes a frame's header and its body, and says how long the body is.
+pub trait FillParts: FnOnce(&mut [u8], &mut [u8]) -> usize {}
+
+impl<F: FnOnce(&mut [u8], &mut [u8]) -> usize> FillParts for F {}
+
+/// The same for a frame that lies in one piece.
+#[inline(always)]
+pub fn joined(header_len: usize, fill: impl FillParts) -> impl FnOnce(&mut [u8]) -> usize {
+    #[inline(always)]
+    move |frame: &mut [u8]| {
+        let (header, body) = frame.split_at_mut(header_len);
+        header_len + fill(header, body)
+    }
+}
+
 /// Receives what [`Transport::poll`] finds. It cannot send.
 pub trait Sink {
     /// The id of a sender, which may never have been seen before. Costs one hash look-up.
@@ -135,8 +175,15 @@ pub trait Sink {
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling;
 
-    /// Offers to read the next `len` bytes of a divisible frame straight into their place. `read` returns how many it
-    /// has put there, and those count as a frame of their own. After `false`, they come through `frame` instead.
+    /// The same for a frame whose parts have travelled apart, as [`Transport::send_in_parts`] allows. If `body` is
+    /// empty, `header` is the whole frame.
+    fn frame_in_parts(&mut self, from: PeerId, header: &[u8], body: &[u8]) -> Polling {
+        self.frame(from, &[header, body].concat())
+    }
+
+    /// Offers to read the next `len` bytes of a divisible frame straight into their place. `read` gets room for at least
+    /// those, and may go on with the frames that continue it. All that it reads counts as one frame. After `false`, the
+    /// bytes come through `frame` instead.
     fn place(&mut self, _from: PeerId, _header: &PieceHeader, _len: usize, _read: Read) -> bool {
         false
     }
@@ -162,8 +209,16 @@ pub trait Sink {
 /// byte that gives the frame's kind. A transport that divides the frame gives each part its own offset.
 pub type PieceHeader = [u8; 16];
 
-/// Fills the front of the room that it is given, and says how much.
-pub type Read<'a> = &'a mut dyn FnMut(&mut [u8]) -> usize;
+/// The header of the piece that lies `len` bytes further on.
+#[inline]
+pub fn header_after(header: PieceHeader, len: usize) -> PieceHeader {
+    let (whole, step) = (u128::from_le_bytes(header), (len as u64) << 8);
+    (whole >> 64 << 64 | u128::from((whole as u64).wrapping_add(step))).to_le_bytes()
+}
+
+/// Fills the front of the room that it is given, and says how much. It also hears how many bytes are to come before the
+/// program reads any.
+pub type Read<'a> = &'a mut dyn FnMut(&mut [u8], usize) -> usize;
 
 /// A hint that a transport may ignore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,12 +255,15 @@ pub struct Pace {
     pub frame_cost: u32,
     /// [`Transport::send_gathered`] spares the payload a copy.
     pub gathers: bool,
+    /// Present if [`Transport::send_pieces`] makes pieces of growing length, which cost both sides far less than other
+    /// frames. It is the best first one for a receiver that is waiting.
+    pub first_step: Option<u32>,
 }
 
 impl Default for Pace {
     /// That of a card's work request and completion.
     fn default() -> Self {
-        Self { stores: Stores::Cached, frame_cost: 4096, gathers: false }
+        Self { stores: Stores::Cached, frame_cost: 4096, gathers: false, first_step: None }
     }
 }
 

@@ -126,7 +126,8 @@ impl Transport for End {
     fn pace(&mut self, _: PeerId) -> rustmx_transport::Pace {
         let mut network = self.network.lock();
         let stores = if network.sometimes(2) { Stores::Streaming } else { Stores::Cached };
-        rustmx_transport::Pace { stores, frame_cost: network.rng.u32(..200), gathers: network.rng.bool() }
+        let (gathers, first_step) = (network.rng.bool(), network.rng.bool().then_some(64));
+        rustmx_transport::Pace { stores, frame_cost: network.rng.u32(..200), gathers, first_step }
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> usize {

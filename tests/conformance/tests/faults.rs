@@ -72,6 +72,23 @@ fn a_receiver_finishes_alone_while_its_sender_computes() {
 }
 
 #[test]
+fn a_receiver_finishes_alone_though_it_has_trusted_a_lead_that_found_no_room() {
+    let mut job = Job::<Node>::new(2);
+    for _ in 0..20 {
+        let (receive, _) = (job.receive(1, 0, 0, 1), job.send(0, 1, 0, b"x"));
+        job.expect(receive, 0, 0, b"x");
+    }
+    let bytes = pattern_bytes(256 << 10, 1);
+    let receive = job.receive(1, 0, 1, bytes.len());
+    // These leave room in the pool for part of the lead.
+    (0..18).for_each(|_| _ = job.send(0, 1, 2, &bytes[..64 << 10]));
+    let send = job.send(0, 1, 1, &bytes);
+    job.wait_among(&[1], receive);
+    job.expect(receive, 0, 1, &bytes);
+    assert_eq!(job.wait(send), Outcome::Sent);
+}
+
+#[test]
 fn idle_senders_give_their_rings_to_busy_ones_without_reordering() {
     const SENDERS: u32 = 9;
     let mut job = Job::<Node>::new(SENDERS as usize + 1);

@@ -13,7 +13,7 @@ use rustmx_engine::{
 use rustmx_transport::PeerName;
 
 // The first bytes of the frames that carry an envelope, and of a cancel: see the wire protocol in the manual.
-const ENVELOPES: [u8; 3] = [1, 2, 4];
+const ENVELOPES: [u8; 4] = [1, 2, 4, 14];
 const CANCEL: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
