@@ -55,6 +55,15 @@ impl<B: Buffer> State<B> {
                 let leads = only_send && !held && !will_be_read && send.buffer.rewinds();
                 // From a queue, this may be running unattended, and a `Paused` could then leave too late.
                 let leads_all = leads && len <= lane.lead as usize && send.exposed.is_some() && start != Start::Queued;
+                if leads
+                    && cut.pace.gathers
+                    && send.buffer.as_slice().is_some()
+                    && send.exposed.is_none()
+                    && lane.lead > 0
+                {
+                    // The offer then shares a system call with its lead.
+                    transport.reserve_pieces(to, cut.piece);
+                }
                 offer(transport, send, handle, leads_all)?;
                 send.stage = Stage::Offered { held };
                 if leads {
@@ -70,8 +79,10 @@ impl<B: Buffer> State<B> {
                 return Ok(());
             }
             // An envelope that goes ahead is matched while the first piece is being copied.
-            let ahead =
-                cut.pace.first_step.is_some() && len > lane.min_piece as usize && send.buffer.as_slice().is_some();
+            let ahead = cut.pace.first_step.is_some()
+                && len > lane.min_piece as usize
+                && send.buffer.as_slice().is_some()
+                && (!cut.pace.gathers || transport.reserve_pieces(to, len));
             if len <= cut.piece && !synchronous && !ahead {
                 send_piece(transport, send, ShortHeader::new(envelope), cut)?;
             } else {

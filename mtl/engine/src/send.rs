@@ -2,7 +2,7 @@
 
 use rustmx_fabric::{Queue, Ticket};
 use rustmx_memory::{SHORTEST_STREAMED, copy_short, copy_with};
-use rustmx_transport::{Lane, PeerId, Reads, Stores, TINY_FRAME, Transport};
+use rustmx_transport::{Lane, Pace, PeerId, Reads, SendError, Stores, TINY_FRAME, Transport};
 use zerocopy::IntoBytes;
 
 use crate::budget::ALWAYS_EAGER;
@@ -41,58 +41,61 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
     /// Apart, and with the header in pieces, so that the shortest messages keep everything in registers.
     #[inline(never)]
     fn try_send_longer(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
-        if self.state.flows.0.get(to).is_none_or(|flow| payload.len() > flow.short_limit.into()) {
+        if payload.len() >= SHORTEST_STREAMED {
             return self.try_send_long(to, first, second, payload);
         }
-        let stores = self.stores(to, payload.len());
         self.try_send_with(
             to,
             (first, second),
             payload.len(),
             #[inline(always)]
-            |body| copy_with(stores, payload, body),
+            |body| copy_short(payload, body),
         )
     }
 
-    /// For a payload that is eager, but too long to go whole to a receiver that is waiting for it.
     #[inline(never)]
     fn try_send_long(&mut self, to: PeerId, first: u32, second: u64, payload: &[u8]) -> bool {
-        let (start, len) = (self.start(), payload.len());
-        let Some(flow) = self.state.flows.0.get_mut(to).filter(|flow| !flow.holds_us) else { return false };
-        let Some(lane) = self.fabric.peers.lane(to).filter(|lane| len <= lane.eager_limit as usize) else {
-            return false;
-        };
-        let (transport, cost) = (&mut self.fabric.transport, (len + MESSAGE_COST) as u32);
-        let pace = transport.pace(to);
-        let Some(first_step) = pace.first_step.filter(|_| cost <= flow.allowance) else { return false };
-        let one_frame = lane.frame_limit as usize - size_of::<ShortHeader>();
-        if start != Start::Alone && len <= one_frame {
+        let Some(flow) = self.state.flows.0.get(to).filter(|flow| flow.allowance > 0) else { return false };
+        let (is_short, pace) = (payload.len() <= flow.short_limit.into(), self.fabric.transport.pace(to));
+        if is_short {
+            return self
+                .try_send_with(to, (first, second), payload.len(), |body| copy_with(pace.stores, payload, body));
+        }
+        self.try_send_in_pieces(to, (first, second), payload, pace)
+    }
+
+    /// For a payload that is eager, but too long to go whole to a receiver that is waiting for it.
+    #[inline(always)]
+    fn try_send_in_pieces(&mut self, to: PeerId, header: (u32, u64), payload: &[u8], pace: Pace) -> bool {
+        let (alone, len, flow) = (self.start() == Start::Alone, payload.len(), self.state.flows.of(to));
+        let is_eager = |lane: &Lane| len <= lane.eager_limit as usize && len + MESSAGE_COST <= flow.allowance as usize;
+        let lane = self.fabric.peers.lane(to).filter(|lane| is_eager(lane) && !flow.holds_us);
+        let Some((lane, first_step)) = lane.zip(pace.first_step) else { return false };
+        let (transport, longest) = (&mut self.fabric.transport, lane.frame_limit as usize - size_of::<LongHeader>());
+        if !alone && len <= longest && !pace.gathers {
             let fill = |front: &mut [u8], body: &mut [u8]| {
                 copy_with(pace.stores, payload, body);
-                ShortHeader::write(front, (first, second));
+                ShortHeader::write(front, header);
                 len
             };
             if transport.send_in_parts(to, (size_of::<ShortHeader>(), len), fill).is_err() {
                 return false;
             }
-        } else if transport.has_room_for_pieces(to, len) {
-            let begin = |frame: &mut [u8]| LongHeader::write_begin(frame, (first, second), len);
-            let (header, piece) = (
-                zerocopy::transmute!(PieceHeader::more(0)),
-                if start == Start::Alone { first_step as usize } else { one_frame & !63 },
-            );
+        } else if transport.reserve_pieces(to, len) {
+            let (more, piece) = (PieceHeader::more(0), if alone { first_step as usize } else { longest & !63 });
+            let begin = |frame: &mut [u8]| LongHeader::write_begin(frame, header, len);
             let begun = transport.send_with(to, size_of::<LongHeader>(), begin);
-            assert_eq!(
-                begun.and_then(|()| transport.send_pieces(to, header, payload, piece)),
-                Ok(len),
-                "there was room"
-            );
+            let sent = begun.and_then(|()| transport.send_pieces(to, zerocopy::transmute!(more), payload, piece));
+            if sent == Err(SendError::PeerFailed) {
+                return false;
+            }
+            assert_eq!(sent, Ok(len), "the room was reserved");
         } else {
             return false;
         }
-        flow.allowance -= cost;
-        self.state.polls_at_send = self.fabric.polls();
+        flow.allowance -= (len + MESSAGE_COST) as u32;
         self.state.counters.count(flow.counter_row, Protocol::Eager, len);
+        self.state.polls_at_send = self.fabric.polls();
         true
     }
 

@@ -36,19 +36,9 @@ fn garbled(peers: &mut Peers, from: PeerId, violation: Violation) {
     peers.fail(from, Health::Garbled, format_args!("sent {violation}; is its memory or the link corrupt?"));
 }
 
-impl<C: Client> Sink for Arrivals<'_, C> {
-    fn identify(&mut self, name: PeerName) -> PeerId {
-        self.peers.identify(name)
-    }
-
+impl<C: Client> Arrivals<'_, C> {
     #[inline(always)]
-    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
-        self.frame_in_parts(from, frame, &[])
-    }
-
-    /// Only the client sends its frames in parts.
-    #[inline(always)]
-    fn frame_in_parts(&mut self, from: PeerId, frame: &[u8], body: &[u8]) -> Polling {
+    fn hand_over(&mut self, from: PeerId, frame: &[u8], body: &[u8]) -> Polling {
         if self.peers.any_garbled && self.peers.health(from) == Health::Garbled {
             return Polling::Continue;
         }
@@ -56,6 +46,28 @@ impl<C: Client> Sink for Arrivals<'_, C> {
             Ok(polling) => polling,
             Err(violation) => refused(self.peers, self.client, from, frame, violation),
         }
+    }
+
+    #[inline(never)]
+    fn hand_over_whole(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        self.hand_over(from, frame, &[])
+    }
+}
+
+impl<C: Client> Sink for Arrivals<'_, C> {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        self.peers.identify(name)
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling {
+        self.hand_over(from, frame, &[])
+    }
+
+    /// Only the client gives its frames a header of their own.
+    #[inline(always)]
+    fn frame_in_parts(&mut self, from: PeerId, header: &[u8], body: &[u8]) -> Polling {
+        if header.is_empty() { self.hand_over_whole(from, body) } else { self.hand_over(from, header, body) }
     }
 
     fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool {

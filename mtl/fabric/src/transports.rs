@@ -225,8 +225,9 @@ impl Transport for Transports {
     }
 
     #[inline]
-    fn has_room_for_pieces(&mut self, to: PeerId, len: usize) -> bool {
-        self.shm.as_mut().is_ok_and(|shm| shm.has_room_for_pieces(to, len))
+    fn reserve_pieces(&mut self, to: PeerId, len: usize) -> bool {
+        return_for!(as_mut, self, self.of(to), one => one.reserve_pieces(to, len));
+        false
     }
 
     fn pace(&mut self, to: PeerId) -> Pace {

@@ -282,7 +282,7 @@ impl Transport for Shm {
     }
 
     #[inline]
-    fn has_room_for_pieces(&mut self, to: PeerId, len: usize) -> bool {
+    fn reserve_pieces(&mut self, to: PeerId, len: usize) -> bool {
         self.links.get_mut(to).and_then(|link| link.ring()).is_some_and(|ring| ring.make_room(len))
     }
 

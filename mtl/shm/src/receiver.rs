@@ -259,7 +259,7 @@ impl Tenant {
     fn drain(&mut self, sink: &mut impl Sink) -> (usize, Polling) {
         let peer = self.peer;
         let mut frames = 0;
-        while let Some(polling) = self.consumer.pop_tiny(
+        while let Some(polling) = self.consumer.pop_inline(
             #[inline(always)]
             |frame| sink.frame(peer, frame),
         ) {
@@ -274,22 +274,22 @@ impl Tenant {
         if self.consumer.has_frame() { self.drain_long(frames, sink) } else { (frames, Polling::Continue) }
     }
 
+    /// Goes on with the frames whose bodies lie in the pool. Any others wait for the next poll.
     #[inline(never)]
     fn drain_long(&mut self, earlier: usize, sink: &mut impl Sink) -> (usize, Polling) {
         let (peer, mut batch) = (self.peer, Batch::default());
-        loop {
-            // Whatever follows such a frame can wait for the next poll, and looking for it would delay a finished receive.
-            if let Some(header) = self.consumer.growing() {
-                return (earlier + batch.frames + self.drain_growing(header, sink), Polling::Continue);
-            }
-            let popped = self.consumer.pop(|header, body| (body.len(), sink.frame_in_parts(peer, header, body)));
-            let Some((len, polling)) = popped else { return (earlier + batch.frames, Polling::Continue) };
+        while let Some((len, polling)) = self.consumer.pop_pooled(
+            #[inline(always)]
+            |header, body| (body.len(), sink.frame_in_parts(peer, header, body)),
+        ) {
             batch.add(len, polling);
             if !batch.is_open() {
                 return (earlier + batch.frames, polling);
             }
             self.consumer.prefetch(batch.frames);
         }
+        let grown = self.consumer.growing().map_or(0, |header| self.drain_growing(header, sink));
+        (earlier + batch.frames + grown, Polling::Continue)
     }
 
     /// Copies what there is of a growing frame straight into its receive, or else hands it over in parts.

@@ -288,7 +288,7 @@ fn growing_frames_arrive_whole_however_they_are_cut_and_taken() {
             while sent < bytes.len() {
                 let most = 1 << rng.u8(..19);
                 let payload = &bytes[sent..bytes.len().min(sent + rng.usize(1..=most))];
-                let promised = rng.bool() && sender.has_room_for_pieces(OWNER, payload.len());
+                let promised = rng.bool() && sender.reserve_pieces(OWNER, payload.len());
                 let short = send(&mut sender, 0);
                 let header = rustmx_transport::header_after([0; 16], sent);
                 let taken = sender.send_pieces(OWNER, header, payload, 64 << rng.u8(..9));

@@ -165,8 +165,9 @@ fn one_producer_reuses_slots_and_units_only_after_they_are_read() {
             let sent = frames.filter(|&(byte, len)| producer.push((4, len - 4), fill_parts(byte)).is_ok());
             sent.map(|(byte, len)| vec![byte; len]).collect::<Vec<_>>()
         });
-        let mut pop =
-            || consumer.pop_tiny(<[u8]>::to_vec).or_else(|| consumer.pop(|header, body| [header, body].concat()));
+        let mut pop = || {
+            consumer.pop_inline(<[u8]>::to_vec).or_else(|| consumer.pop_pooled(|header, body| [header, body].concat()))
+        };
         let mut received: Vec<_> = (0..3).filter_map(|_| pop()).collect();
         let sent = sender.join().unwrap();
         received.extend(std::iter::from_fn(pop));
@@ -215,7 +216,7 @@ fn two_rings_never_share_a_unit() {
                 (0..2).filter(|_| producer.push((0, 128), fill_parts(holder)).is_ok()).count()
             })
         });
-        let mut pop = |index: usize| consumers[index].pop(|frame, _| assert_eq!(frame, [index as u8 + 1; 128]));
+        let mut pop = |index: usize| consumers[index].pop_pooled(|_, frame| assert_eq!(frame, [index as u8 + 1; 128]));
         let early = (0..2).filter_map(|_| pop(0)).count();
         let sent = senders.map(|sender| sender.join().unwrap());
         let late = [0, 1].map(|index| std::iter::from_fn(|| pop(index)).count());

@@ -27,6 +27,8 @@ pub struct Connection {
     pub place: String,
     /// It is on the list of those that polls flush.
     pub listed: bool,
+    /// Frames that it has promised to take: an envelope, which waits, and then its payload.
+    reserved: u8,
     bursts: Bursts,
     silence: Silence,
     keeps_alive: bool,
@@ -42,10 +44,19 @@ impl Connection {
             reader,
             place,
             listed: false,
+            reserved: 0,
             bursts,
             silence,
             keeps_alive: false,
         }
+    }
+
+    /// Promises to take the next two frames, and to write them together.
+    pub fn reserve(&mut self) -> bool {
+        let unsent = self.outbox.lock();
+        let has_room = unsent.error.is_none() && !unsent.is_blocked() && !unsent.should_wait(&self.outbox.socket);
+        self.reserved = if has_room { 2 } else { 0 };
+        has_room
     }
 
     /// Takes the frame whose two parts `frame` gives, unless there is no room. Says whether some of it is left to flush.
@@ -60,9 +71,11 @@ impl Connection {
         frame: impl FnOnce() -> [&'a [u8]; 2],
     ) -> Result<bool, SendError> {
         let (socket, mut unsent) = (&self.outbox.socket, self.outbox.lock());
+        let reserved = self.reserved;
+        self.reserved = reserved.saturating_sub(1);
         if unsent.error.is_some() {
             return Err(SendError::PeerFailed);
-        } else if unsent.is_blocked() {
+        } else if reserved == 0 && (unsent.is_blocked() || (repeatable && unsent.should_wait(socket))) {
             return Err(SendError::Full);
         } else if std::mem::take(&mut unsent.rescued) {
             self.bursts.note(true);
@@ -70,11 +83,19 @@ impl Connection {
         let ([head, body], now) = (frame(), Instant::now());
         let len = head.len() + body.len();
         let fits = len <= LONGEST_GATHERED && unsent.bytes.len() + len <= MOST_GATHERED;
-        let sent = if self.bursts.gathers(polls, now) && fits && now - *unsent.gathered.get_or_insert(now) < LATE {
+        if reserved == 2 {
+            [head, body].into_iter().for_each(|part| unsent.bytes.extend_from_slice(part));
+            return Ok(false);
+        }
+        let sent = if reserved == 0
+            && self.bursts.gathers(polls, now)
+            && fits
+            && now - *unsent.gathered.get_or_insert(now) < LATE
+        {
             0
         } else {
             match unsent.write(socket, [head, body]) {
-                0 if repeatable && unsent.error.is_none() => return Err(SendError::Full),
+                0 if repeatable && reserved == 0 && unsent.error.is_none() => return Err(SendError::Full),
                 sent if sent == len => return Ok(false),
                 sent => sent,
             }

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind, Read};
 use rustmx_transport::{PeerId, PieceHeader, Sink, header_after};
 
 /// Long enough that a system call's own cost vanishes beside its copy, and short enough to stay in a core's cache.
-pub const FRAME_LIMIT: usize = (256 << 10) + 64;
+pub const LONGEST_PIECE: usize = 256 << 10;
+pub const FRAME_LIMIT: usize = LONGEST_PIECE + 64;
 /// In place of a length: the sender is closing, and has sent all that it meant to.
 pub const END: [u8; WORD] = [0; WORD];
 pub const WORD: usize = 4;
@@ -13,7 +14,7 @@ const DIVISIBLE: u32 = 1 << 31;
 
 const HEADER: usize = size_of::<PieceHeader>();
 /// Read at a time between frames. What lies further on may be a long payload, which is better read into its place.
-const READ_AHEAD: usize = 32 << 10;
+pub const READ_AHEAD: usize = 32 << 10;
 /// The same just after such a payload, since another is likely.
 const GLANCE: usize = 256;
 /// Room in front lets a part of a divided frame be given its header.
@@ -37,6 +38,14 @@ pub enum End {
 /// Buffers that no connection needs just now.
 #[derive(Default)]
 pub struct Spares(Vec<Vec<u8>>);
+
+impl Spares {
+    fn keep(&mut self, buffer: Vec<u8>) {
+        if self.0.len() < MOST_SPARES {
+            self.0.push(buffer);
+        }
+    }
+}
 
 /// An idle connection holds no buffer, and one that has a little of a frame holds only that.
 #[derive(Default)]
@@ -101,6 +110,10 @@ impl Reader {
             Err(End::InsideFrame) if !was_inside => Err(End::Unannounced),
             result => result,
         }?;
+        if len == 0 && !was_inside {
+            spares.keep(buffer);
+            return Ok(false);
+        }
         self.end += len;
         self.glances &= len == 0;
         let start = self.deliver(&mut buffer, from, sink)?;
@@ -111,7 +124,7 @@ impl Reader {
             (self.kept, self.end) = (buffer, HEADER + self.end - start);
         } else {
             self.kept = buffer[start..self.end].into();
-            spares.0.extend((spares.0.len() < MOST_SPARES).then_some(buffer));
+            spares.keep(buffer);
         }
         Ok(len > 0)
     }

@@ -34,7 +34,7 @@ pub use settings::{Interfaces, Ports, Settings};
 use address::Address;
 use attendant::{Attendant, Order};
 use call::Call;
-use framing::{FRAME_LIMIT, WORD};
+use framing::{FRAME_LIMIT, LONGEST_PIECE, READ_AHEAD, WORD};
 use links::{Link, Links};
 use listeners::Listener;
 use networks::Networks;
@@ -216,9 +216,19 @@ impl Transport for Tcp {
         self.gather(to, &header, &payload[..len], true).map(|()| len)
     }
 
+    fn reserve_pieces(&mut self, to: PeerId, len: usize) -> bool {
+        // A shorter payload comes with the read that finds its envelope, so it cannot be read into its place.
+        (READ_AHEAD + 1..=LONGEST_PIECE).contains(&len) && self.links.as_mut().is_some_and(|links| links.reserve(to))
+    }
+
     fn pace(&mut self, _: PeerId) -> Pace {
         // The kernel overlaps the two sides' copies by itself, so more frames gain little.
-        Pace { stores: Stores::Cached, frame_cost: FRAME_LIMIT as u32, gathers: true, first_step: None }
+        Pace {
+            stores: Stores::Cached,
+            frame_cost: FRAME_LIMIT as u32,
+            gathers: true,
+            first_step: Some(LONGEST_PIECE as u32),
+        }
     }
 
     #[inline(always)]

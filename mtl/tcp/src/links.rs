@@ -18,6 +18,8 @@ const HOT: u16 = 1024;
 const QUIET_PERIOD: Duration = Duration::from_micros(2);
 /// While one connection is read at every poll, the others are asked after once in so many.
 const OTHERS_PERIOD: u32 = 8;
+/// After so many reads in a row, a connection leaves epoll, whose wake-up adds a few percent to each arrival.
+const LONG_STREAK: u32 = 256;
 /// Reads of one connection in a poll, while it is inside a long frame.
 const READS: usize = 8;
 
@@ -46,10 +48,18 @@ pub struct Links {
     last_heard: Option<PeerId>,
     /// It has been heard twice running, so reading it without asking first most likely saves a system call.
     favourite: Option<PeerId>,
+    /// Its reads in a row.
+    streak: u32,
+    /// The favourite, if epoll does not know of it.
+    unwatched: Option<PeerId>,
     pub sweeps: bool,
     pub connections: u64,
     /// Those of ended connections.
     pub writes: u64,
+}
+
+fn watch_for(peer: PeerId) -> EpollEvent {
+    EpollEvent::new(EpollFlags::EPOLLIN, peer.0.into())
 }
 
 impl Links {
@@ -71,6 +81,8 @@ impl Links {
             last_look,
             last_heard,
             favourite,
+            streak: 0,
+            unwatched: None,
             sweeps,
             connections,
             writes,
@@ -101,6 +113,10 @@ impl Links {
         }
     }
 
+    pub fn reserve(&mut self, to: PeerId) -> bool {
+        if let Some(Link::Open(connection)) = self.table.get_mut(to) { connection.reserve() } else { false }
+    }
+
     pub fn check(&mut self, peer: PeerId) {
         let verdict = match self.table.get_mut(peer) {
             Some(Link::Open(connection)) => match connection.check(self.timeout) {
@@ -118,6 +134,9 @@ impl Links {
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
         self.polls = self.polls.wrapping_add(1);
         let mut events = if self.unflushed.is_empty() { 0 } else { self.flush_all() };
+        if self.unwatched.is_some() && (self.heat == 0 || self.favourite != self.unwatched) {
+            self.watch_again();
+        }
         let looks = match self.favourite {
             _ if self.heat == 0 => self.is_time_to_look(),
             Some(favourite) => {
@@ -139,6 +158,17 @@ impl Links {
         }
         self.heat = if events > 0 || !self.unflushed.is_empty() { HOT } else { self.heat.saturating_sub(1) };
         events
+    }
+
+    #[cold]
+    fn watch_again(&mut self) {
+        self.streak = 0;
+        if let Some(peer) = self.unwatched.take()
+            && let Some(Link::Open(connection)) = self.table.get(peer)
+            && let Err(error) = self.epoll.add(&*connection.outbox.socket, watch_for(peer))
+        {
+            self.verdicts.push((peer, Verdict::GiveUp(format!("tcp: cannot watch its connection: {error}"))));
+        }
     }
 
     fn is_time_to_look(&mut self) -> bool {
@@ -189,7 +219,7 @@ impl Links {
         if !matches!(self.table.get(peer), None | Some(Link::Calling)) {
             return;
         }
-        match self.epoll.add(&*socket, EpollEvent::new(EpollFlags::EPOLLIN, peer.0.into())) {
+        match self.epoll.add(&*socket, watch_for(peer)) {
             Ok(()) => {
                 self.table.insert(peer, Link::Open(Connection::new(socket).into()));
                 self.open += 1;
@@ -203,12 +233,16 @@ impl Links {
         let Some(Link::Open(connection)) = self.table.get_mut(peer) else { return 0 };
         let mut reads = 0;
         let end = loop {
-            match connection.reader.read(&mut &*connection.outbox.socket, peer, &mut self.spares, sink) {
+            match connection.reader.read(&mut &connection.outbox.socket, peer, &mut self.spares, sink) {
                 Ok(true) if reads + 1 < READS && connection.reader.is_inside_frame() => reads += 1,
                 Ok(false) if reads == 0 => return 0,
                 Ok(_) => {
                     connection.heard();
                     self.favourite = self.last_heard.replace(peer).filter(|&last| last == peer);
+                    self.streak = if self.favourite.is_some() { self.streak.saturating_add(1) } else { 0 };
+                    if self.streak >= LONG_STREAK && self.unwatched.is_none() && self.heat > 0 {
+                        self.unwatched = self.epoll.delete(&*connection.outbox.socket).ok().map(|()| peer);
+                    }
                     return reads + 1;
                 }
                 Err(end) => break end,

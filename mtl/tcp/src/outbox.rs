@@ -4,6 +4,8 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
+
 use crate::socket::Socket;
 
 /// Frames that have been gathered for longer than this have waited for more than the rest of their burst.
@@ -28,6 +30,8 @@ pub struct Unsent {
     /// The attendant has had to send gathered frames.
     pub rescued: bool,
     pub writes: u64,
+    /// The kernel did not take all of the last write.
+    was_short: bool,
 }
 
 impl Unsent {
@@ -35,15 +39,24 @@ impl Unsent {
         !self.bytes.is_empty() && self.gathered.is_none()
     }
 
+    /// After a short write, the next would most likely be short too, and its rest would have to be copied.
+    pub fn should_wait(&self, socket: &Socket) -> bool {
+        self.was_short && !socket.is_writable()
+    }
+
     /// Writes what it can of its own bytes and then of `parts`, with one system call. Returns how much of `parts` went.
     pub fn write(&mut self, socket: &Socket, [head, body]: [&[u8]; 2]) -> usize {
         self.writes += 1;
         self.gathered = None;
         let result = match (&self.bytes[..], head, body) {
-            ([], only, []) | (only, [], []) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
-            (own, ..) => socket.send_vectored_with_flags(&[own, head, body].map(IoSlice::new), libc::MSG_NOSIGNAL),
+            ([], only, []) | (only, [], []) => send(&**socket, only, SendFlags::NOSIGNAL),
+            (own, ..) => {
+                let parts = [own, head, body].map(IoSlice::new);
+                sendmsg(&**socket, &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
+            }
         };
-        match result {
+        self.was_short = result != Ok(self.bytes.len() + head.len() + body.len());
+        match result.map_err(io::Error::from) {
             Ok(sent) => {
                 let own = sent.min(self.bytes.len());
                 self.bytes.drain(..own);
@@ -57,7 +70,7 @@ impl Unsent {
     }
 
     pub fn flush(&mut self, socket: &Socket) {
-        if !self.bytes.is_empty() {
+        if self.gathered.is_some() || (!self.bytes.is_empty() && !self.should_wait(socket)) {
             self.write(socket, [&[], &[]]);
         }
     }

@@ -9,6 +9,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, recv};
 use rustmx_transport::CloseOnFork;
 use socket2::{Domain, Type};
 
@@ -40,6 +42,11 @@ impl Socket {
         if sent == words.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
     }
 
+    /// Whether the kernel has a good deal of room, or an error to report. Unlike a write, asking takes no lock.
+    pub fn is_writable(&self) -> bool {
+        poll(&mut [PollFd::new(&*self.inner, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0)
+    }
+
     /// Bytes that the peer's kernel has yet to acknowledge.
     pub fn unacknowledged(&self) -> usize {
         let mut bytes: libc::c_int = 0;
@@ -57,6 +64,14 @@ impl Socket {
         unsafe { libc::getsockopt(self.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
         (info.tcpi_retransmits > 0 || info.tcpi_probes > 0)
             .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+    }
+}
+
+/// Straight to the kernel, since the C library's calls each mark a point where a thread may be cancelled.
+impl io::Read for &Socket {
+    #[inline]
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(&*self.inner, room, RecvFlags::empty())?.0)
     }
 }
 

@@ -81,8 +81,8 @@ pub trait Transport {
     }
 
     /// After `true`, a frame of up to [`TINY_FRAME`] bytes will be taken, and then one call of `send_pieces` will take all of
-    /// `len` bytes.
-    fn has_room_for_pieces(&mut self, _to: PeerId, _len: usize) -> bool {
+    /// `len` bytes, unless the peer fails. The caller makes those two calls next, and the first frame may wait for the second.
+    fn reserve_pieces(&mut self, _to: PeerId, _len: usize) -> bool {
         false
     }
 
@@ -175,8 +175,7 @@ pub trait Sink {
     /// The next frame from `from`, lent for this call only.
     fn frame(&mut self, from: PeerId, frame: &[u8]) -> Polling;
 
-    /// The same for a frame whose parts have travelled apart, as [`Transport::send_in_parts`] allows. If `body` is
-    /// empty, `header` is the whole frame.
+    /// The same for a frame whose parts have travelled apart, as [`Transport::send_in_parts`] allows. Either may be empty.
     fn frame_in_parts(&mut self, from: PeerId, header: &[u8], body: &[u8]) -> Polling {
         self.frame(from, &[header, body].concat())
     }
@@ -255,8 +254,8 @@ pub struct Pace {
     pub frame_cost: u32,
     /// [`Transport::send_gathered`] spares the payload a copy.
     pub gathers: bool,
-    /// Present if [`Transport::send_pieces`] makes pieces of growing length, which cost both sides far less than other
-    /// frames. It is the best first one for a receiver that is waiting.
+    /// Present if a payload is best sent by [`Transport::send_pieces`], behind an envelope that has none of it. It is the
+    /// best first piece for a receiver that is waiting.
     pub first_step: Option<u32>,
 }
 

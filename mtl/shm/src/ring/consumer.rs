@@ -101,64 +101,68 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    /// Like `pop`, but only for a frame that lies in its slot's first line.
+    /// Lends `reader` the next frame, if it lies in its slot.
     #[inline(always)]
-    pub fn pop_tiny<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    pub fn pop_inline<R>(&mut self, reader: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let slot = self.slot;
         let stamp = slot.stamp.load(Acquire); // Pairs with `Slot::publish`.
         let len = (stamp >> 32) as usize;
-        if stamp as u32 != self.awaited || len > FIRST_LINE {
+        if stamp as u32 != self.awaited || len > INLINE {
             return None;
         }
         self.expect_nothing();
+        if len > FIRST_LINE {
+            prefetch_to_read(&slot.second_touch);
+            let line = (&raw const self.ring.slot(self.awaited).second_touch).addr();
+            self.expected = line..line + 1;
+        }
         // SAFETY: the stamp shows that the producer has left the slot, until we return its credit.
         let result = unsafe { slot.body.area().read(0..len, reader) };
         self.advance();
         Some(result)
     }
 
-    /// Lends `reader` the next frame, unless it is a growing one: whole, or as a header and a body. It is empty if its slot points outside the pool.
+    /// Lends `reader` the next frame's header and body, if the body lies in the pool and does not grow. Either may be empty,
+    /// and the body is if its slot points outside the pool.
     #[inline(always)]
-    pub fn pop<R>(&mut self, reader: impl FnOnce(&[u8], &[u8]) -> R) -> Option<R> {
+    pub fn pop_pooled<R>(&mut self, reader: impl FnOnce(&[u8], &[u8]) -> R) -> Option<R> {
         let slot = self.slot;
         let stamp = slot.stamp.load(Acquire); // Pairs with `Slot::publish`.
-        if stamp as u32 != self.awaited || (stamp >> 32) as u32 & GROWS != 0 {
+        let published = (stamp >> 32) as usize;
+        if stamp as u32 != self.awaited || published <= INLINE || published as u32 & GROWS != 0 {
             return None;
         }
-        let (len, next, mut closes) = ((stamp >> 32) as usize, self.ring.slot(self.awaited), false);
-        let (inline, nothing) = (slot.body.area(), (self.ring.pool.data, 0..0));
-        let (front, back) = if len <= INLINE {
-            prefetch_to_read(&slot.second_touch);
-            let line = (&raw const next.second_touch).addr();
-            self.expected = line..line + usize::from(len > FIRST_LINE);
-            ((inline, 0..len), nothing)
-        } else {
-            let (header_len, len) = (len >> HEADER_SHIFT & LONGEST_HEADER, len % (1 << HEADER_SHIFT));
-            // SAFETY: the stamp shows that the frame lies in the pool.
-            let (data, start, is_last) = unsafe { self.enter_run() };
-            closes = is_last;
-            prefetch_lines(data.address(start), len.min(PREFETCHED_BODY));
-            if len >= SLOT_TIME_BYTES {
-                prefetch_to_read(next);
-            }
-            let end = data.address(start + len).addr();
-            self.expected = end..end + if len < EXPECTED_BYTES { len } else { 0 };
-            if len >= SHORTEST_TURN {
-                self.pair.inspect(|pair| pair.begin_turn());
-            }
-            match (start + len <= data.len() as usize, header_len) {
-                (false, _) => (nothing.clone(), nothing),
-                (true, 0) => ((data, start..start + len), nothing),
-                (true, _) => ((inline, PLACE..PLACE + header_len), (data, start..start + len)),
-            }
+        let (header_len, len) = (published >> HEADER_SHIFT & LONGEST_HEADER, published % (1 << HEADER_SHIFT));
+        // SAFETY: the stamp has been acquired, and the frame is too long for its slot.
+        let (data, start, closes) = unsafe { self.enter_run() };
+        let end = data.address(start + len).addr();
+        prefetch_lines(data.address(start), len.min(PREFETCHED_BODY));
+        self.expected = end..end + len;
+        if len >= EXPECTED_BYTES {
+            self.note_long_body(len);
+        }
+        let body = if start + len <= data.len() as usize { start..start + len } else { 0..0 };
+        // SAFETY: the stamp shows that the producer has left the slot and the body, and the run is freed only after its
+        // last frame. Both ranges are within bounds.
+        let result = unsafe {
+            slot.body.area().read(PLACE..PLACE + header_len, |header| data.read(body, |body| reader(header, body)))
         };
-        // SAFETY: as above, and the run is freed only after its last frame. The range has been checked.
-        let result = unsafe { front.0.read(front.1, |header| back.0.read(back.1, |body| reader(header, body))) };
         self.advance();
         if closes {
             self.close_run();
         }
         Some(result)
+    }
+
+    #[inline(always)]
+    fn note_long_body(&mut self, len: usize) {
+        self.expect_nothing();
+        if len >= SLOT_TIME_BYTES {
+            prefetch_to_read(self.ring.slot(self.awaited));
+        }
+        if len >= SHORTEST_TURN {
+            self.pair.inspect(|pair| pair.begin_turn());
+        }
     }
 
     /// If the next frame is a growing one, the header for what is left of it.
@@ -222,7 +226,7 @@ impl<'a> Consumer<'a> {
     /// Finds the next frame's body: its pool's data, its start there, and whether it is the last in its run.
     ///
     /// # Safety
-    /// Its stamp has been acquired, and is marked `OUTSIDE`.
+    /// Its stamp has been acquired.
     #[inline(always)]
     unsafe fn enter_run(&mut self) -> (Area<'a>, usize, bool) {
         // SAFETY: the stamp shows that the producer has left the slot's body, until we return its credit.
