@@ -59,6 +59,8 @@ pub struct Shm {
     /// Counts polls down to the next `tend`.
     countdown: u32,
     reviews: u32,
+    /// Where the last frame went and its length, which is zero once a frame has come since.
+    last_sent: (PeerId, u32),
     events: Vec<Event>,
     waiting: HashMap<PeerId, Waiting>,
     crowded: bool,
@@ -99,6 +101,7 @@ impl Shm {
             leases: Vec::new(),
             countdown: REVIEW_POLLS,
             reviews: 0,
+            last_sent: (PeerId(0), 0),
             events: Vec::new(),
             waiting: HashMap::new(),
             crowded: false,
@@ -148,6 +151,15 @@ impl Shm {
             self.leases.push(to);
         }
         Ok(())
+    }
+
+    /// A rank that has sent and then received is likely to send the like again, once the frame has reached the program.
+    #[inline(always)]
+    fn expect_to_answer(&mut self) {
+        let (to, len) = (self.last_sent.0, std::mem::take(&mut self.last_sent.1));
+        if let Some(ring) = self.links.get_mut(to).and_then(|link| link.ring()) {
+            ring.expect_to_push(len as usize);
+        }
     }
 
     #[cold]
@@ -258,6 +270,7 @@ impl Transport for Shm {
             && let Some(ring) = link.ring()
         {
             ring.push(lens, fill).map_err(|_| SendError::Full)?;
+            self.last_sent = (to, (lens.0 + lens.1) as u32);
             if lens.0 + lens.1 > ring::INLINE {
                 link.keep_pace();
             }
@@ -293,6 +306,9 @@ impl Transport for Shm {
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> usize {
         let frames = self.receiver.poll(sink);
+        if frames > 0 && self.last_sent.1 != 0 {
+            self.expect_to_answer();
+        }
         self.countdown -= 1;
         if self.countdown == 0 { frames + self.tend(sink) } else { frames }
     }

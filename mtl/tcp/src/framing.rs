@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use rustmx_transport::{PeerId, PieceHeader, Sink, header_after};
 
 /// Long enough that a system call's own cost vanishes beside its copy, and short enough to stay in a core's cache.
-pub const LONGEST_PIECE: usize = 256 << 10;
+pub const LONGEST_PIECE: usize = 512 << 10;
 pub const FRAME_LIMIT: usize = LONGEST_PIECE + 64;
 /// In place of a length: the sender is closing, and has sent all that it meant to.
 pub const END: [u8; WORD] = [0; WORD];

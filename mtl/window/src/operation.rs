@@ -22,6 +22,9 @@ use crate::wire::{Header, LONGEST_RESULT};
 /// What is done under the guard at a time, so that others' accumulates wait for microseconds only.
 const LONGEST_GUARDED: usize = 64 << 10;
 
+/// A piece costs both sides about this many times what a piece of a message does.
+const FRAME_WEIGHT: f32 = 4.0;
+
 /// Segments of a piece that takes no frame.
 pub const MOST_SEGMENTS: usize = 1024;
 
@@ -163,7 +166,9 @@ impl Pending {
         } else if shape.len <= lane.min_piece as usize {
             longest
         } else {
-            (((shape.len as f32 * pace().frame_cost as f32).sqrt() as usize).max(lane.min_piece as usize) & !63)
+            (((shape.len as f32 * pace().frame_cost as f32 * FRAME_WEIGHT).sqrt() as usize)
+                .max(lane.min_piece as usize)
+                & !63)
                 .min(longest)
         };
         self.cut(serial, bytes, segments.saturating_sub(3).max(1))

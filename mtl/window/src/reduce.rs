@@ -83,24 +83,30 @@ macro_rules! floats {
 impl Reduction {
     /// Both hold the same whole number of elements. MPI has refused an operator that does not suit the type.
     pub(crate) fn apply(self, foreign: ForeignReducer, from: &[u8], into: &mut [u8]) {
-        match (self.operator, self.element.kind, self.element.len) {
-            (Operator::None, ..) => {}
-            (Operator::Replace, ..) => into.copy_from_slice(from),
-            (Operator::And, ..) => each(from, into, |a: u8, b| a & b),
-            (Operator::Or, ..) => each(from, into, |a: u8, b| a | b),
-            (Operator::Xor, ..) => each(from, into, |a: u8, b| a ^ b),
-            (operator, Element::SIGNED, 1) => integers!(i8, operator, from, into),
-            (operator, Element::SIGNED, 2) => integers!(i16, operator, from, into),
-            (operator, Element::SIGNED, 4) => integers!(i32, operator, from, into),
-            (operator, Element::SIGNED, 8) => integers!(i64, operator, from, into),
-            (operator, Element::UNSIGNED, 1) => integers!(u8, operator, from, into),
-            (operator, Element::UNSIGNED, 2) => integers!(u16, operator, from, into),
-            (operator, Element::UNSIGNED, 4) => integers!(u32, operator, from, into),
-            (operator, Element::UNSIGNED, 8) => integers!(u64, operator, from, into),
-            (operator, Element::FLOAT, 4) => floats!(f32, operator, from, into),
-            (operator, Element::FLOAT, 8) => floats!(f64, operator, from, into),
-            _ => foreign(self, from, into),
-        }
+        apply(self, foreign, from, into);
+    }
+}
+
+/// Wider vectors keep more of a far core's lines on their way at once.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn apply(reduction: Reduction, foreign: ForeignReducer, from: &[u8], into: &mut [u8]) {
+    match (reduction.operator, reduction.element.kind, reduction.element.len) {
+        (Operator::None, ..) => {}
+        (Operator::Replace, ..) => into.copy_from_slice(from),
+        (Operator::And, ..) => each(from, into, |a: u8, b| a & b),
+        (Operator::Or, ..) => each(from, into, |a: u8, b| a | b),
+        (Operator::Xor, ..) => each(from, into, |a: u8, b| a ^ b),
+        (operator, Element::SIGNED, 1) => integers!(i8, operator, from, into),
+        (operator, Element::SIGNED, 2) => integers!(i16, operator, from, into),
+        (operator, Element::SIGNED, 4) => integers!(i32, operator, from, into),
+        (operator, Element::SIGNED, 8) => integers!(i64, operator, from, into),
+        (operator, Element::UNSIGNED, 1) => integers!(u8, operator, from, into),
+        (operator, Element::UNSIGNED, 2) => integers!(u16, operator, from, into),
+        (operator, Element::UNSIGNED, 4) => integers!(u32, operator, from, into),
+        (operator, Element::UNSIGNED, 8) => integers!(u64, operator, from, into),
+        (operator, Element::FLOAT, 4) => floats!(f32, operator, from, into),
+        (operator, Element::FLOAT, 8) => floats!(f64, operator, from, into),
+        _ => foreign(reduction, from, into),
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustmx_transport::{PieceHeader, header_after};
 
 use super::{
-    CLOSES, FIRST_LINE, GROWING_HEADER, GROWS, HEADER_SHIFT, INLINE, LINE, LONGEST_HEADER, PLACE, Ring, SHORTEST_TURN,
-    Slot, UNFINISHED,
+    CLOSES, EXPECTED_BYTES, FIRST_LINE, GROWING_HEADER, GROWS, HEADER_SHIFT, INLINE, LINE, LONGEST_HEADER, PLACE, Ring,
+    SHORTEST_TURN, Slot, UNFINISHED,
 };
 use crate::cell::{Area, prefetch_to_read};
 use crate::pair::Pair;
@@ -16,8 +16,6 @@ use crate::slots::PREFETCHED_BYTES;
 
 /// Slots that a consumer with a backlog fetches ahead. Further, it would take those that the producer is about to write.
 const READ_AHEAD: u32 = 4;
-/// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
-const EXPECTED_BYTES: usize = 512;
 /// A frame this long takes as long to copy as the next one's slot takes to come.
 const SLOT_TIME_BYTES: usize = 2048;
 /// Of a body, asked for at once, so that its lines travel together while its header is being matched.

@@ -30,6 +30,8 @@ const LINE: usize = 64;
 /// The longest frame that fits in its slot, and in the slot's first line.
 pub const INLINE: usize = 112;
 const FIRST_LINE: usize = 52;
+/// After a frame shorter than this, a waiting consumer fetches the lines of another like it along with the slot.
+const EXPECTED_BYTES: usize = 512;
 /// Set in a published length: the slot holds the frame's place in the pool.
 const OUTSIDE: u32 = 1 << 31;
 /// Set beside that: the frame is one that grows.

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustmx_transport::{FillParts, PieceHeader, joined};
 
 use super::{
-    CLOSES, FIRST_LINE, GROWING_HEADER, GROWS, HEADER_SHIFT, INLINE, LINE, LONGEST_HEADER, OUTSIDE, PLACE, Ring,
-    SHORTEST_TURN, UNFINISHED,
+    CLOSES, EXPECTED_BYTES, FIRST_LINE, GROWING_HEADER, GROWS, HEADER_SHIFT, INLINE, LINE, LONGEST_HEADER, OUTSIDE,
+    PLACE, Ring, SHORTEST_TURN, UNFINISHED,
 };
-use crate::cell::Area;
+use crate::cell::{Area, prefetch_to_write};
 use crate::pair::Pair;
 use crate::pool::Run;
 use crate::slots::Full;
@@ -196,8 +196,12 @@ impl<'a> Producer<'a> {
             self.take_run(len)?;
         }
         let end = self.room.start + len.next_multiple_of(LINE) as u32;
-        self.room.start =
-            end + if SPACED.contains(&len) && (self.is_warm || self.reclaims_below == 0) { SPACING } else { 0 };
+        self.room.start = end
+            + if SPACED.contains(&len) && (self.is_warm || self.reclaims_below == 0 || len < self.reclaims_below) {
+                SPACING
+            } else {
+                0
+            };
         self.note_body(len, true);
         Ok(end as usize - len)
     }
@@ -233,6 +237,23 @@ impl<'a> Producer<'a> {
         (self.run, self.data, self.room, self.is_warm) = (run, pool.data, pool.bytes(run), warm.is_some());
         self.reclaimed = if self.is_warm { self.room.end } else { self.room.start };
         Ok(())
+    }
+
+    /// Starts to win back the lines that a frame of this length would take, which a waiting consumer keeps fetching. The
+    /// stores then find them on their way. It must be all of them or none, or the consumer has time to take some again.
+    #[inline(always)]
+    pub fn expect_to_push(&self, len: usize) {
+        let slot = self.ring.slot(self.head);
+        if len > EXPECTED_BYTES + LINE {
+            return;
+        } else if len > INLINE {
+            let start = self.room.start as usize;
+            (0..(len - size_of::<PieceHeader>()).div_ceil(LINE))
+                .for_each(|line| prefetch_to_write(self.data.address(start + line * LINE)));
+        } else if len > FIRST_LINE {
+            prefetch_to_write(&slot.second_touch);
+        }
+        prefetch_to_write(slot);
     }
 
     /// A store that must win its line back holds up all stores behind it, so one miss for each frame would set the
