@@ -82,7 +82,7 @@ impl<B: Buffer> State<B> {
             let ahead = cut.pace.first_step.is_some()
                 && len > lane.min_piece as usize
                 && send.buffer.as_slice().is_some()
-                && (!cut.pace.gathers || transport.reserve_pieces(to, len));
+                && (transport.reserve_pieces(to, len) || !cut.pace.gathers);
             if len <= cut.piece && !synchronous && !ahead {
                 send_piece(transport, send, ShortHeader::new(envelope), cut)?;
             } else {

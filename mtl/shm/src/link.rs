@@ -93,7 +93,9 @@ impl Link {
         first_step: usize,
     ) -> Option<Result<usize, Full>> {
         let (producer, stores) = (&mut self.lease.as_mut()?.producer, self.distance.pace.stores);
-        let sent = producer.push_growing(header, payload.len(), first_step, |offset, room, is_warm| {
+        // The fewer lines a long message passes through, the more of the cache is left for the message.
+        let share = (!machine().streams_far).then(|| (machine().private_cache / 2) as u32);
+        let sent = producer.push_growing(header, payload.len(), first_step, share, |offset, room, is_warm| {
             copy_with(if is_warm { Stores::Cached } else { stores }, &payload[offset..][..room.len()], room);
         });
         self.keep_pace();

@@ -71,8 +71,16 @@ impl<'a> Pair<'a> {
         self.step(0).load(Relaxed) != Run::default().0
     }
 
-    /// Takes the latest warm run that is still free, and gives its pool too.
+    /// Takes a recent warm run that is still free, and gives its pool too.
     pub fn take_warm_run(&self, holder: u8, most: u32) -> Option<(Run, Pool<'a>)> {
+        // A long message's last run is a short one, and only that much of it is warm.
+        let latest = self.latest.load(Relaxed) as usize;
+        let [last, before] = [latest, latest.wrapping_sub(1)].map(|place| &self.warm[place % REMEMBERED]);
+        let [last_run, run_before] = [last, before].map(|run| Run(run.load(Relaxed)));
+        if (1..most.min(run_before.units())).contains(&last_run.units()) {
+            last.store(run_before.0, Relaxed);
+            before.store(last_run.0, Relaxed);
+        }
         while self.has_warm_run() {
             let run = Run(self.step(0).load(Relaxed));
             self.step(0).store(Run::default().0, Relaxed);
@@ -89,7 +97,7 @@ impl<'a> Pair<'a> {
     }
 
     fn take_at_home(&self, &Home { pool, readers }: &Home<'a>, run: Run, most: u32) -> Option<(Run, Pool<'a>)> {
-        let run = pool.take_again(run, OWNER, MOST_ANSWERING.saturating_sub(pool.units_of_owner()).min(most))?;
+        let run = pool.take_again(run, OWNER, MOST_ANSWERING.saturating_sub(pool.units_of(OWNER)).min(most))?;
         readers[run.each_unit()].iter().for_each(|reader| reader.store(self.peer, Relaxed));
         Some((run, pool))
     }

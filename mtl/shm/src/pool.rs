@@ -2,7 +2,7 @@
 //!
 //! Senders take it in runs of units, one after another round the pool, and the receiver frees each run that it has read.
 //! So any busy sender can fill all of it, and a line has left the reader's own cache by the time it is written again,
-//! which doubles the speed of the copy.
+//! which doubles the speed of a copy that must fetch the lines it writes. One that need not does better in few lines.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -52,7 +52,7 @@ impl Run {
         self.0 >> 8 & 0xff
     }
 
-    fn units(self) -> u32 {
+    pub fn units(self) -> u32 {
         self.0 & 0xff
     }
 
@@ -70,6 +70,13 @@ impl Pool<'_> {
         let run = (next..units).chain(0..next).find_map(|first| self.take_at(first, holder, most))?;
         self.next.store((run.first() + run.units()).into(), Relaxed);
         Some(run)
+    }
+
+    /// Like `take`, but keeps to the front of the pool, and takes nothing while `holder` has `share` units there.
+    pub fn take_near_front(&self, holder: u8, most: u32, share: u32) -> Option<Run> {
+        let units = if self.units_of(holder) < share { self.holders.len() as u32 * UNITS_PER_WORD } else { 0 };
+        let mut firsts = (0..units).step_by(most as usize).chain(0..units);
+        firsts.find_map(|first| self.take_at(first, holder, most))
     }
 
     /// Takes up to `most` units in the place of `run`. It may reach past that, or runs would only ever get shorter.
@@ -94,8 +101,12 @@ impl Pool<'_> {
         self.holders.get((unit / UNITS_PER_WORD) as usize)
     }
 
-    pub fn units_of_owner(&self) -> u32 {
-        self.holders.iter().map(|word| (word.load(Relaxed) & (EACH_BYTE * u64::from(OWNER))).count_ones()).sum()
+    pub fn units_of(&self, holder: u8) -> u32 {
+        const LOW_BITS: u64 = EACH_BYTE * 0x7f;
+        // Sets the top bit of each byte that differs.
+        let others = |word: u64| ((word & LOW_BITS) + LOW_BITS) | word;
+        let theirs = |word: &AtomicU64| !(others(word.load(Relaxed) ^ (EACH_BYTE * u64::from(holder))) | LOW_BITS);
+        self.holders.iter().map(|word| theirs(word).count_ones()).sum()
     }
 
     /// Where a run lies in the data.

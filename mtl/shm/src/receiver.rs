@@ -16,6 +16,8 @@ use crate::slots::Kind;
 const BATCH: usize = 64;
 /// Bytes likewise, so that a rank that receives a stream also gets to send its own.
 const BATCH_BYTES: usize = 128 << 10;
+/// Of growing frames that continue each other, read in one poll: as much as a sender writes between two of its own.
+const PLACED_BYTES: usize = 256 << 10;
 /// Looks for the next step of a growing frame, which take about as long as a step. Then other senders get a turn.
 const PATIENCE: u32 = 300;
 /// Of a growing frame that its sink does not place, handed over as one frame.
@@ -297,10 +299,17 @@ impl Tenant {
     fn drain_growing(&mut self, header: PieceHeader, sink: &mut impl Sink) -> usize {
         let (peer, position, consumer, mut done) = (self.peer, self.consumer.position(), &mut self.consumer, 0);
         let mut read = |room: &mut [u8], to_come: usize| {
-            done = consumer.read_growing(room.len(), PATIENCE, |offset, bytes| {
-                copy_ahead_of(to_come.saturating_sub(offset), bytes, &mut room[offset..][..bytes.len()]);
-            });
-            done
+            loop {
+                let (rest, to_come) = (&mut room[done..], to_come.saturating_sub(done));
+                let len = consumer.read_growing(rest.len(), PATIENCE, |offset, bytes| {
+                    copy_ahead_of(to_come.saturating_sub(offset), bytes, &mut rest[offset..][..bytes.len()]);
+                });
+                done += len;
+                let wants_more = len > 0 && done < room.len().min(PLACED_BYTES);
+                if !wants_more || consumer.growing() != Some(header_after(header, done)) {
+                    return done;
+                }
+            }
         };
         if !sink.place(peer, &header, 1, &mut read) {
             done = consumer.read_growing(BATCH_BYTES, 0, |offset, bytes| {

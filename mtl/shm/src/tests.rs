@@ -218,7 +218,7 @@ fn answers_in_a_senders_own_pool_outlive_it_and_a_dead_readers_come_back() {
         while poll(&mut owner).len() + poll(&mut peer).len() > 0 {}
         (0..64).for_each(|byte| send_long(&mut owner, PEER, byte));
         let home = owner.links.get(PEER).unwrap().mailbox.pair.home.get().unwrap().pool;
-        assert_eq!(home.units_of_owner(), pair::MOST_ANSWERING);
+        assert_eq!(home.units_of(pool::OWNER), pair::MOST_ANSWERING);
         if owner_dies {
             die(owner);
             peer.check(OWNER);
@@ -227,7 +227,7 @@ fn answers_in_a_senders_own_pool_outlive_it_and_a_dead_readers_come_back() {
         } else {
             die(peer);
             owner.check(PEER);
-            assert_eq!((poll(&mut owner), home.units_of_owner()), (vec![Heard::Failure(PEER.0)], 0));
+            assert_eq!((poll(&mut owner), home.units_of(pool::OWNER)), (vec![Heard::Failure(PEER.0)], 0));
         }
     }
 }
@@ -306,6 +306,23 @@ fn growing_frames_arrive_whole_however_they_are_cut_and_taken() {
 
 #[test]
 #[serial]
+fn a_sender_with_a_share_of_the_pool_goes_round_in_it() {
+    let mut owner = open(OWNER.0);
+    let mut sender = Way::Segment.tenants(&mut owner).remove(0);
+    let ring = sender.links.get_mut(OWNER).unwrap().ring().unwrap();
+    let mut flood = || {
+        while !poll(&mut owner).is_empty() {}
+        let mut starts = Vec::new();
+        let mut note = |offset, room: &mut [u8], _| starts.extend((offset == 0).then(|| room.as_ptr().addr()));
+        while ring.push_growing([0; 16], 1 << 20, 4096, Some(512 << 10), &mut note).is_ok() {}
+        starts
+    };
+    let first = flood();
+    assert_eq!((first.len(), flood()), (4, first));
+}
+
+#[test]
+#[serial]
 fn a_sender_that_dies_inside_a_growing_frame_leaves_its_ring_clean() {
     let mut owner = open(OWNER.0);
     let mut tenants = Way::Segment.tenants(&mut owner);
@@ -313,7 +330,7 @@ fn a_sender_that_dies_inside_a_growing_frame_leaves_its_ring_clean() {
     let mut victim = tenants.remove(0);
     let fill = |offset, room: &mut [u8], _| if offset == 0 { room.fill(5) } else { resume_unwind(Box::new(())) };
     let ring = victim.links.get_mut(OWNER).unwrap().ring().unwrap();
-    catch_unwind(AssertUnwindSafe(|| ring.push_growing([7; 16], 64 << 10, 2048, fill))).unwrap_err();
+    catch_unwind(AssertUnwindSafe(|| ring.push_growing([7; 16], 64 << 10, 2048, None, fill))).unwrap_err();
     assert_eq!(poll(&mut owner), [Heard::Frame(0, 7)]);
     assert_eq!(owner.poll(&mut Ear::default()), 0, "waiting for the rest is not progress");
     send(&mut tenants[0], 8).unwrap();

@@ -186,8 +186,9 @@ fn a_growing_frame_is_read_only_as_far_as_it_has_been_written() {
             let pair = pair::Pair::new(0, shared.pool());
             // SAFETY: the only producer.
             let mut producer = unsafe { Producer::new(shared.ring(0), &pair, 1, 2) };
-            let mut push =
-                |byte| producer.push_growing([byte; 16], 256, 64, |offset, room, _| room.fill(byte + offset as u8));
+            let mut push = |byte| {
+                producer.push_growing([byte; 16], 256, 64, None, |offset, room, _| room.fill(byte + offset as u8))
+            };
             [1, 2].map(|byte| (byte, push(byte).unwrap_or(0)))
         });
         let mut received: Vec<u8> = Vec::new();

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::cell::{Area, prefetch_to_write};
 use crate::pair::Pair;
-use crate::pool::Run;
+use crate::pool::{Run, UNITS_PER_WORD};
 use crate::slots::Full;
 
 /// Slots that a producer wins back from the consumer's cache at a time: about as many misses as a core can have under way.
@@ -25,6 +25,9 @@ const SPACING: u32 = 1024;
 const SPACED: Range<usize> = 1024..9 << 10;
 /// A growing frame's steps double up to this. A longer one saves the writer nothing, and keeps the reader waiting.
 const LONGEST_STEP: usize = 16 << 10;
+
+/// In units: the run being read, the one being written, and one that has been left but not yet freed.
+const LEAST_SHARE: u32 = 3 * UNITS_PER_WORD;
 
 /// The only sender into a ring. It needs an atomic read-modify-write only to take a run of the pool.
 pub struct Producer<'a> {
@@ -136,27 +139,28 @@ impl<'a> Producer<'a> {
         let is_unused = !self.room.is_empty() && self.room.start == self.ring.pool.bytes(self.run).start;
         // A run in which nothing has been sent cannot be left, since the consumer would never hear of it.
         if self.room.len() < len && !is_unused && len <= (self.tenancy.1 * self.ring.pool.unit) as usize {
-            _ = self.take_run(len);
+            _ = self.take_run(len, None);
         }
         let has_slots = |producer: &Self| producer.limit.wrapping_sub(producer.head) >= 2;
         self.room.len() >= len && (has_slots(self) || (self.refresh_credit() && has_slots(self)))
     }
 
     /// Pushes a growing frame with as many of `len` bytes as its run has room for, and says how many. `fill` gets each
-    /// step's offset and room, and whether its lines are warm.
+    /// step's offset and room, and whether its lines are warm. With a `share`, it goes round in about so many bytes of the pool.
     #[inline]
     pub fn push_growing(
         &mut self,
         header: PieceHeader,
         len: usize,
         first_step: usize,
+        share: Option<u32>,
         mut fill: impl FnMut(usize, &mut [u8], bool),
     ) -> Result<usize, Full> {
         if self.head == self.limit && !self.refresh_credit() {
             return Err(Full);
         }
         if self.room.len() < len.min(self.ring.pool.unit as usize / 2) {
-            self.take_run(len)?;
+            self.take_run(len, share)?;
         }
         let (start, is_whole, len) = (self.room.start as usize, len <= self.room.len(), len.min(self.room.len()));
         self.room.start += len.next_multiple_of(LINE) as u32;
@@ -193,7 +197,7 @@ impl<'a> Producer<'a> {
     fn place(&mut self, len: usize) -> Result<usize, Full> {
         if len > self.room.len() {
             assert!(len <= self.ring.pool.unit as usize, "a frame of {len} bytes is past the lane's limit");
-            self.take_run(len)?;
+            self.take_run(len, None)?;
         }
         let end = self.room.start + len.next_multiple_of(LINE) as u32;
         self.room.start = end
@@ -227,13 +231,17 @@ impl<'a> Producer<'a> {
     }
 
     #[inline(never)]
-    fn take_run(&mut self, len: usize) -> Result<(), Full> {
+    fn take_run(&mut self, len: usize, share: Option<u32>) -> Result<(), Full> {
         let (holder, mut most) = self.tenancy;
         if len >= SHORTEST_TURN && self.pair.is_our_turn() {
             most = len.div_ceil(self.ring.pool.unit as usize).min(most as usize) as u32;
         }
+        let take = || match share {
+            Some(bytes) => self.ring.pool.take_near_front(holder, most, (bytes / self.ring.pool.unit).max(LEAST_SHARE)),
+            None => self.ring.pool.take(holder, most),
+        };
         let warm = self.pair.take_warm_run(holder, most);
-        let (run, pool) = warm.or_else(|| Some((self.ring.pool.take(holder, most)?, self.ring.pool))).ok_or(Full)?;
+        let (run, pool) = warm.or_else(|| Some((take()?, self.ring.pool))).ok_or(Full)?;
         (self.run, self.data, self.room, self.is_warm) = (run, pool.data, pool.bytes(run), warm.is_some());
         self.reclaimed = if self.is_warm { self.room.end } else { self.room.start };
         Ok(())
