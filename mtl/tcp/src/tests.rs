@@ -213,3 +213,43 @@ fn a_reset_is_reported_at_once() {
     drop(connection);
     assert!(caller.failure().contains("connection reset"));
 }
+
+#[test]
+fn a_connection_that_has_left_epoll_is_still_heard_after_a_pause_and_after_another() {
+    let (mut caller, mut callee) = pair();
+    let mut other = rank(2);
+    other.call(1, &callee.0.address);
+    other.send(1, b"other");
+    callee.hear(1);
+    for interrupted in [false, true] {
+        for _ in 0..300 {
+            caller.send(1, b"busy");
+            caller.0.poll(&mut caller.1);
+            callee.hear(1);
+        }
+        if interrupted {
+            other.send(1, b"other");
+            assert_eq!(callee.hear(1), [(2, b"other".into())]);
+        } else {
+            (0..2000).for_each(|_| _ = callee.0.poll(&mut callee.1));
+        }
+        caller.send(1, b"again");
+        assert_eq!(callee.hear(1), [(0, b"again".into())]);
+    }
+}
+
+#[test]
+fn a_reserved_envelope_and_its_payload_share_a_write_and_are_taken_however_full_the_kernel() {
+    let (mut caller, mut callee) = pair();
+    let (payload, writes, mut messages) = (vec![7; 100 << 10], caller.counter("tcp_writes"), 0);
+    while caller.0.reserve_pieces(PeerId(1), payload.len()) {
+        caller.try_send(1, b"envelope").unwrap();
+        assert!(messages > 0 || caller.counter("tcp_writes") == writes);
+        assert_eq!(caller.0.send_pieces(PeerId(1), [0; 16], &payload, LONGEST_PIECE), Ok(payload.len()));
+        messages += 1;
+    }
+    let bytes = |callee: &Rank| callee.1.frames.iter().map(|(_, frame)| frame.len().saturating_sub(16)).sum::<usize>();
+    callee.until(|callee| bytes(callee) == messages * payload.len());
+    assert_eq!(callee.1.frames.iter().filter(|(_, frame)| frame == b"envelope").count(), messages);
+    assert!(messages > 0);
+}
