@@ -11,7 +11,7 @@ use crate::slab::Handle;
 use crate::state::State;
 use crate::wire::{Announcement, Control, LongHeader, MAX_EAGER, PieceHeader, ShortHeader};
 
-/// Of a long message, at a time. A two-way transfer must drain as fast as it fills.
+/// Of a long message, sent in one turn.
 const TURN_BYTES: usize = 128 << 10;
 
 /// How a send comes to be launched.
@@ -80,7 +80,7 @@ impl<B: Buffer> State<B> {
             }
             // An envelope that goes ahead is matched while the first piece is being copied.
             let ahead = cut.pace.first_step.is_some()
-                && len > lane.min_piece as usize
+                && cut.is_long
                 && send.buffer.as_slice().is_some()
                 && (transport.reserve_pieces(to, len) || !cut.pace.gathers);
             if len <= cut.piece && !synchronous && !ahead {
@@ -139,6 +139,8 @@ struct Cut {
     piece: usize,
     pace: Pace,
     alone: bool,
+    /// It is too long to be best sent whole.
+    is_long: bool,
 }
 
 impl Cut {
@@ -151,7 +153,7 @@ impl Cut {
         let piece = best.max(lane.min_piece as usize).min(longest);
         // Whole cache lines keep every piece aligned as the first is.
         let even = || len.div_ceil(len.div_ceil(piece & !63)).next_multiple_of(64);
-        Self { piece: if len <= piece { len } else { even() }, pace, alone }
+        Self { piece: if len <= piece { len } else { even() }, pace, alone, is_long: len > lane.min_piece as usize }
     }
 }
 
@@ -199,7 +201,8 @@ fn send_pieces<B: Buffer>(
     cut: Cut,
     end: usize,
 ) -> Result<(), SendError> {
-    let Some(bytes) = send.buffer.as_slice().filter(|_| cut.pace.gathers || cut.pace.first_step.is_some()) else {
+    let is_worth_it = cut.pace.gathers || (cut.pace.first_step.is_some() && cut.is_long);
+    let Some(bytes) = send.buffer.as_slice().filter(|_| is_worth_it) else {
         return send_piece(transport, send, header, cut);
     };
     let payload = &bytes[send.position..end.max(send.position + cut.piece).min(bytes.len())];
@@ -238,7 +241,7 @@ fn send_frame<H: IntoBytes + Immutable>(
     room: usize,
     fill: impl FnOnce(&mut [u8]) -> usize,
 ) -> Result<(), SendError> {
-    transport.send_in_parts(to, (size_of::<H>(), room), |front: &mut [u8], body: &mut [u8]| {
+    transport.send_in_parts::<H>(to, room, |front: &mut [u8], body: &mut [u8]| {
         // The header goes last: if its store misses the cache, it holds up every streaming store behind it.
         let len = fill(body);
         front.copy_from_slice(header.as_bytes());

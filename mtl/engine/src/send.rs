@@ -78,7 +78,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 ShortHeader::write(front, header);
                 len
             };
-            if transport.send_in_parts(to, (size_of::<ShortHeader>(), len), fill).is_err() {
+            if transport.send_in_parts::<ShortHeader>(to, len, fill).is_err() {
                 return false;
             }
         } else if transport.reserve_pieces(to, len) {
@@ -117,9 +117,9 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
 
     #[inline(always)]
     fn try_send_with(&mut self, to: PeerId, header: (u32, u64), len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let row = self.put(
+        let row = self.put::<ShortHeader>(
             to,
-            (size_of::<ShortHeader>(), len),
+            len,
             #[inline(always)]
             move |front, body| {
                 fill(body);
@@ -129,17 +129,17 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
         row.map(|row| self.state.counters.count(row, Protocol::Eager, len)).is_some()
     }
 
-    /// Sends a header and a payload of these lengths, if nothing is in its way, and returns its row of counters.
+    /// Sends a header `H` and a payload, if nothing is in its way, and returns its row of counters.
     #[inline(always)]
-    fn put(&mut self, to: PeerId, lens: (usize, usize), fill: impl FnOnce(&mut [u8], &mut [u8])) -> Option<u8> {
-        let len = lens.0 - size_of::<ShortHeader>() + lens.1;
+    fn put<H>(&mut self, to: PeerId, body_len: usize, fill: impl FnOnce(&mut [u8], &mut [u8])) -> Option<u8> {
+        let len = size_of::<H>() - size_of::<ShortHeader>() + body_len;
         let (flow, cost) = (self.state.flows.0.get_mut(to)?, (len + MESSAGE_COST) as u32);
         if len > usize::from(flow.short_limit) || cost > flow.allowance {
             return None;
         }
-        let sent = self.fabric.transport.send_in_parts(
+        let sent = self.fabric.transport.send_in_parts::<H>(
             to,
-            lens,
+            body_len,
             #[inline(always)]
             move |header: &mut [u8], body: &mut [u8]| {
                 fill(header, body);
@@ -173,7 +173,7 @@ impl<T: Transport, B: Buffer> Engine<T, B> {
                 copy_short(payload, body);
                 front.copy_from_slice(header.as_bytes());
             };
-            if self.put(to, (size_of::<LongHeader>(), len), fill).is_some() {
+            if self.put::<LongHeader>(to, len, fill).is_some() {
                 let send = Send { stage: Stage::Pushed, ..Send::new(buffer, to, envelope, mode) };
                 return SendId(self.state.sends.insert(send).bits());
             }

@@ -7,9 +7,10 @@ use crate::backlog::Queue;
 use crate::client::Client;
 use crate::fabric::Fabric;
 
-/// Tickets resumed for one peer between polls. Ordered ones are mostly short, and bulk ones must let a two-way transfer
-/// drain as fast as it fills.
-const BURSTS: [(Queue, usize); 2] = [(Queue::Ordered, 256), (Queue::Bulk, 2)];
+/// Tickets resumed for one peer between polls. Ordered ones are mostly short.
+const BURSTS: [(Queue, usize); 2] = [(Queue::Ordered, 256), (Queue::Bulk, 16)];
+/// Of those, the ones that leave more to send. A two-way transfer must drain as fast as it fills.
+const LONG_TURNS: usize = 2;
 /// Polls that empty the fullest transport. A flood that is still coming could keep a longer loop going for ever.
 const DRAINING_POLLS: usize = 512;
 
@@ -103,12 +104,18 @@ impl<T: Transport> Fabric<T> {
             *sent += 1;
         }
         for (queue, burst) in BURSTS {
+            let mut turns = 0;
             for _ in 0..burst {
                 let Some(&ticket) = self.peers.join_backlog(to).tickets[queue as usize].front() else { break };
                 if client.resume(self, lane, queue, ticket)? {
                     self.peers.join_backlog(to).tickets[queue as usize].pop_front();
+                } else {
+                    turns += 1;
                 }
                 *sent += 1;
+                if turns == LONG_TURNS {
+                    break;
+                }
             }
         }
         Ok(())

@@ -6,7 +6,8 @@ use rustmx_shm::Shm;
 use rustmx_tcp::Tcp;
 use rustmx_transport::{
     Exposure, FillParts, Lane, Loopback, Pace, PeerId, PeerName, PeerTable, PieceHeader, ReadFailed, ReadToken, Reads,
-    Region, RemoteKey, RemoteMemory, SendError, Sink, TagOffload, Transport, Unreachable, WindowMemory, joined,
+    Region, RemoteKey, RemoteMemory, SendError, Sink, TINY_FRAME, TagOffload, Transport, Unreachable, WindowMemory,
+    joined,
 };
 
 use crate::address;
@@ -200,10 +201,14 @@ impl Transport for Transports {
     }
 
     #[inline(always)]
-    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
-        match &mut self.shm {
-            Ok(shm) if shm.has_ring(to) => shm.send_in_parts(to, lens, fill),
-            _ => self.send_by_call(to, lens.0 + lens.1, joined(lens.0, fill)),
+    fn send_in_parts<H>(&mut self, to: PeerId, body_len: usize, fill: impl FillParts) -> Result<(), SendError> {
+        let len = size_of::<H>() + body_len;
+        match (&mut self.shm, &mut self.rails) {
+            (Ok(shm), _) if shm.has_ring(to) => shm.send_in_parts::<H>(to, body_len, fill),
+            (_, Ok(rails)) if len <= TINY_FRAME && self.chosen.get(to) == Some(&Which::rails) => {
+                rails.send_with(to, len, joined::<H>(fill))
+            }
+            _ => self.send_by_call(to, len, joined::<H>(fill)),
         }
     }
 

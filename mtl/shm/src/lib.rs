@@ -256,27 +256,28 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn send_with(&mut self, to: PeerId, len: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> Result<(), SendError> {
-        self.send_in_parts(
+        self.send_in_parts::<()>(
             to,
-            (0, len),
+            len,
             #[inline(always)]
             |_: &mut [u8], frame: &mut [u8]| fill(frame),
         )
     }
 
     #[inline(always)]
-    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
+    fn send_in_parts<H>(&mut self, to: PeerId, body_len: usize, fill: impl FillParts) -> Result<(), SendError> {
+        let len = size_of::<H>() + body_len;
         if let Some(link) = self.links.get_mut(to)
             && let Some(ring) = link.ring()
         {
-            ring.push(lens, fill).map_err(|_| SendError::Full)?;
-            self.last_sent = (to, (lens.0 + lens.1) as u32);
-            if lens.0 + lens.1 > ring::INLINE {
+            ring.push::<H>(body_len, fill).map_err(|_| SendError::Full)?;
+            self.last_sent = (to, len as u32);
+            if len > ring::INLINE {
                 link.keep_pace();
             }
             return Ok(());
         }
-        self.send_to_inbox(to, lens.0 + lens.1, joined(lens.0, fill))
+        self.send_to_inbox(to, len, joined::<H>(fill))
     }
 
     #[inline]

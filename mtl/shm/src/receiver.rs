@@ -205,7 +205,7 @@ impl Receiver {
     fn reclaim(&mut self, ring: (Which, u8), sink: &mut impl Sink) -> usize {
         self.next = 0;
         let mut tenant = self.tenants.extract_if(.., |tenant| tenant.ring == ring).next();
-        let frames = tenant.as_mut().map_or(0, |tenant| exhaust(|| tenant.drain(sink).0));
+        let frames = tenant.as_mut().map_or(0, |tenant| exhaust(|| tenant.drain(0, sink).0));
         self.mailbox(ring.0).reclaim(ring.1, tenant.as_mut().map(|tenant| &mut tenant.consumer));
         frames
     }
@@ -253,14 +253,13 @@ impl Tenant {
     #[inline(always)]
     fn visit(&mut self, sink: &mut impl Sink) -> (usize, Polling) {
         self.consumer.prefetch_expected();
-        if self.consumer.has_frame() { self.drain(sink) } else { (0, Polling::Continue) }
+        if self.consumer.has_frame() { self.drain(0, sink) } else { (0, Polling::Continue) }
     }
 
-    /// Also says whether the sink wants more.
+    /// Adds to the `frames` of this visit, and says whether the sink wants more.
     #[inline(never)]
-    fn drain(&mut self, sink: &mut impl Sink) -> (usize, Polling) {
+    fn drain(&mut self, mut frames: usize, sink: &mut impl Sink) -> (usize, Polling) {
         let peer = self.peer;
-        let mut frames = 0;
         while let Some(polling) = self.consumer.pop_inline(
             #[inline(always)]
             |frame| sink.frame(peer, frame),
@@ -276,7 +275,7 @@ impl Tenant {
         if self.consumer.has_frame() { self.drain_long(frames, sink) } else { (frames, Polling::Continue) }
     }
 
-    /// Goes on with the frames whose bodies lie in the pool. Any others wait for the next poll.
+    /// Goes on with the frames whose bodies lie in the pool.
     #[inline(never)]
     fn drain_long(&mut self, earlier: usize, sink: &mut impl Sink) -> (usize, Polling) {
         let (peer, mut batch) = (self.peer, Batch::default());
@@ -290,8 +289,13 @@ impl Tenant {
             }
             self.consumer.prefetch(batch.frames);
         }
-        let grown = self.consumer.growing().map_or(0, |header| self.drain_growing(header, sink));
-        (earlier + batch.frames + grown, Polling::Continue)
+        let frames = earlier + batch.frames;
+        match self.consumer.growing() {
+            // Whatever follows can wait for the next poll, and looking for it would delay a finished receive.
+            Some(header) => (frames + self.drain_growing(header, sink), Polling::Continue),
+            None if batch.frames > 0 && frames < BATCH && self.consumer.has_frame() => self.drain(frames, sink),
+            None => (frames, Polling::Continue),
+        }
     }
 
     /// Copies what there is of a growing frame straight into its receive, or else hands it over in parts.

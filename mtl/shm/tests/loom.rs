@@ -162,7 +162,7 @@ fn one_producer_reuses_slots_and_units_only_after_they_are_read() {
             // SAFETY: the only producer.
             let mut producer = unsafe { Producer::new(shared.ring(0), &pair, 1, 1) };
             let frames = (1..).zip([132, 120, 8, 132, 100]);
-            let sent = frames.filter(|&(byte, len)| producer.push((4, len - 4), fill_parts(byte)).is_ok());
+            let sent = frames.filter(|&(byte, len)| producer.push::<u32>(len - 4, fill_parts(byte)).is_ok());
             sent.map(|(byte, len)| vec![byte; len]).collect::<Vec<_>>()
         });
         let mut pop = || {
@@ -214,7 +214,7 @@ fn two_rings_never_share_a_unit() {
                 let pair = pair::Pair::new(0, rings.pool());
                 // SAFETY: the only producer.
                 let mut producer = unsafe { Producer::new(rings.ring(usize::from(holder) - 1), &pair, holder, 1) };
-                (0..2).filter(|_| producer.push((0, 128), fill_parts(holder)).is_ok()).count()
+                (0..2).filter(|_| producer.push::<()>(128, fill_parts(holder)).is_ok()).count()
             })
         });
         let mut pop = |index: usize| consumers[index].pop_pooled(|_, frame| assert_eq!(frame, [index as u8 + 1; 128]));

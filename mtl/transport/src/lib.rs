@@ -50,20 +50,21 @@ pub trait Transport {
     fn send_with(&mut self, to: PeerId, max_len: usize, fill: impl FnOnce(&mut [u8]) -> usize)
     -> Result<(), SendError>;
 
-    /// Like `send_with`, but lends a header of at most [`TINY_FRAME`] bytes and the body apart, and `fill` gives the body's
+    /// Like `send_with`, but lends room for a header `H`, of at most [`TINY_FRAME`] bytes, apart from the body, and `fill` gives the body's
     /// length. The transport may keep them apart: see [`Sink::frame_in_parts`].
     #[inline(always)]
-    fn send_in_parts(&mut self, to: PeerId, lens: (usize, usize), fill: impl FillParts) -> Result<(), SendError> {
-        self.send_with(to, lens.0 + lens.1, joined(lens.0, fill))
+    fn send_in_parts<H>(&mut self, to: PeerId, body_len: usize, fill: impl FillParts) -> Result<(), SendError> {
+        self.send_with(to, size_of::<H>() + body_len, joined::<H>(fill))
     }
 
     /// Sends `header` and `payload` as one frame, with the promises of `send_with`. Worth calling where
     /// [`Pace::gathers`].
     fn send_gathered(&mut self, to: PeerId, header: &[u8], payload: &[u8]) -> Result<(), SendError> {
-        self.send_in_parts(to, (header.len(), payload.len()), |front: &mut [u8], body: &mut [u8]| {
+        self.send_with(to, header.len() + payload.len(), |frame| {
+            let (front, body) = frame.split_at_mut(header.len());
             front.copy_from_slice(header);
             body.copy_from_slice(payload);
-            body.len()
+            frame.len()
         })
     }
 
@@ -159,11 +160,11 @@ impl<F: FnOnce(&mut [u8], &mut [u8]) -> usize> FillParts for F {}
 
 /// The same for a frame that lies in one piece.
 #[inline(always)]
-pub fn joined(header_len: usize, fill: impl FillParts) -> impl FnOnce(&mut [u8]) -> usize {
+pub fn joined<H>(fill: impl FillParts) -> impl FnOnce(&mut [u8]) -> usize {
     #[inline(always)]
     move |frame: &mut [u8]| {
-        let (header, body) = frame.split_at_mut(header_len);
-        header_len + fill(header, body)
+        let (header, body) = frame.split_at_mut(size_of::<H>());
+        size_of::<H>() + fill(header, body)
     }
 }
 

@@ -96,8 +96,9 @@ impl<'a> Producer<'a> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, (header_len, body_len): (usize, usize), fill: impl FillParts) -> Result<(), Full> {
-        assert!(header_len <= LONGEST_HEADER);
+    pub fn push<H>(&mut self, body_len: usize, fill: impl FillParts) -> Result<(), Full> {
+        const { assert!(size_of::<H>() <= LONGEST_HEADER) };
+        let header_len = size_of::<H>();
         let len = header_len + body_len;
         if self.head == self.limit && !self.refresh_credit() {
             return Err(Full);
@@ -107,7 +108,7 @@ impl<'a> Producer<'a> {
         // bytes of a run that we hold.
         let published = unsafe {
             if len <= INLINE {
-                slot.body.area().write(0..len, joined(header_len, fill)) as u32
+                slot.body.area().write(0..len, joined::<H>(fill)) as u32
             } else {
                 let start = self.place(body_len)?;
                 let written = slot.body.area().write(0..PLACE + header_len, |inline| {
