@@ -24,8 +24,9 @@ impl<B: Buffer> Client for State<B> {
         }
     }
 
-    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool {
-        self.read_in_place(from, header, len, read).is_some()
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> Option<Polling> {
+        self.read_in_place(from, header, len, read)?;
+        Some(if self.receives.is_empty() { Polling::Stop } else { Polling::Continue })
     }
 
     fn frame_unattended(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> bool {

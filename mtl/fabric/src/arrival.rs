@@ -70,8 +70,8 @@ impl<C: Client> Sink for Arrivals<'_, C> {
         if header.is_empty() { self.hand_over_whole(from, body) } else { self.hand_over(from, header, body) }
     }
 
-    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool {
-        self.peers.health(from) == Health::Sound && self.client.place(from, header, len, read)
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> Option<Polling> {
+        if self.peers.health(from) == Health::Sound { self.client.place(from, header, len, read) } else { None }
     }
 
     fn read_finished(&mut self, token: ReadToken, result: Result<(), ReadFailed>) {

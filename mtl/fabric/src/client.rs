@@ -23,7 +23,7 @@ pub trait Client {
     fn frame(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8], body: &[u8]) -> Result<Polling, Violation>;
 
     /// See [`Sink::place`](rustmx_transport::Sink::place).
-    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> bool;
+    fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: Read) -> Option<Polling>;
 
     /// Like `frame`, on a thread that is not the program's. After `false` nothing has changed, and `frame` follows later.
     fn frame_unattended(&mut self, peers: &mut Peers, from: PeerId, frame: &[u8]) -> bool;

@@ -292,7 +292,10 @@ impl Tenant {
         let frames = earlier + batch.frames;
         match self.consumer.growing() {
             // Whatever follows can wait for the next poll, and looking for it would delay a finished receive.
-            Some(header) => (frames + self.drain_growing(header, sink), Polling::Continue),
+            Some(header) => {
+                let (grown, polling) = self.drain_growing(header, sink);
+                (frames + grown, polling)
+            }
             None if batch.frames > 0 && frames < BATCH && self.consumer.has_frame() => self.drain(frames, sink),
             None => (frames, Polling::Continue),
         }
@@ -300,7 +303,7 @@ impl Tenant {
 
     /// Copies what there is of a growing frame straight into its receive, or else hands it over in parts.
     #[inline(never)]
-    fn drain_growing(&mut self, header: PieceHeader, sink: &mut impl Sink) -> usize {
+    fn drain_growing(&mut self, header: PieceHeader, sink: &mut impl Sink) -> (usize, Polling) {
         let (peer, position, consumer, mut done) = (self.peer, self.consumer.position(), &mut self.consumer, 0);
         let mut read = |room: &mut [u8], to_come: usize| {
             loop {
@@ -315,14 +318,15 @@ impl Tenant {
                 }
             }
         };
-        if !sink.place(peer, &header, 1, &mut read) {
+        let placed = sink.place(peer, &header, 1, &mut read);
+        if placed.is_none() {
             done = consumer.read_growing(BATCH_BYTES, 0, |offset, bytes| {
                 for (part, offset) in bytes.chunks(LONGEST_PART).zip((offset..).step_by(LONGEST_PART)) {
                     sink.frame_in_parts(peer, &header_after(header, offset), part);
                 }
             });
         }
-        usize::from(done > 0 || consumer.position() != position)
+        (usize::from(done > 0 || consumer.position() != position), placed.unwrap_or(Polling::Continue))
     }
 }
 

@@ -255,14 +255,14 @@ impl Sink for Assembler {
         Polling::Continue
     }
 
-    fn place(&mut self, _: PeerId, header: &PieceHeader, len: usize, read: rustmx_transport::Read) -> bool {
+    fn place(&mut self, _: PeerId, header: &PieceHeader, len: usize, read: rustmx_transport::Read) -> Option<Polling> {
         self.expect(header);
         let (mut room, takes) = (vec![0; len + self.1.usize(..100_000)], self.1.bool());
         if takes {
             let len = read(&mut room, 0);
             self.0.extend(&room[..len]);
         }
-        takes
+        takes.then_some(Polling::Continue)
     }
 
     fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {

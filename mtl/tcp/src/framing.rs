@@ -88,7 +88,7 @@ impl Reader {
                 result = read_some(source, &mut room[..left]);
                 *result.as_ref().unwrap_or(&0)
             };
-            if sink.place(from, &header, left, &mut read) {
+            if sink.place(from, &header, left, &mut read).is_some() {
                 let len = result?;
                 self.pass(len);
                 self.glances = true;
@@ -217,14 +217,20 @@ mod tests {
             Polling::Continue
         }
 
-        fn place(&mut self, from: PeerId, header: &PieceHeader, len: usize, read: rustmx_transport::Read) -> bool {
+        fn place(
+            &mut self,
+            from: PeerId,
+            header: &PieceHeader,
+            len: usize,
+            read: rustmx_transport::Read,
+        ) -> Option<Polling> {
             assert!(len <= FRAME_LIMIT);
             let mut room = vec![0; len + self.1.usize(..100)];
             let takes = self.1.bool();
             if takes && let len @ 1.. = read(&mut room, 0) {
                 self.frame(from, &[header, &room[..len]].concat());
             }
-            takes
+            takes.then_some(Polling::Continue)
         }
 
         fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {}

@@ -182,10 +182,10 @@ pub trait Sink {
     }
 
     /// Offers to read the next `len` bytes of a divisible frame straight into their place. `read` gets room for at least
-    /// those, and may go on with the frames that continue it. All that it reads counts as one frame. After `false`, the
+    /// those, and may go on with the frames that continue it. All that it reads counts as one frame. After `None`, the
     /// bytes come through `frame` instead.
-    fn place(&mut self, _from: PeerId, _header: &PieceHeader, _len: usize, _read: Read) -> bool {
-        false
+    fn place(&mut self, _from: PeerId, _header: &PieceHeader, _len: usize, _read: Read) -> Option<Polling> {
+        None
     }
 
     /// The transport will write no more for this read. After an error, the target's content is unspecified.
