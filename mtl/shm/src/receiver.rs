@@ -49,6 +49,9 @@ pub struct Receiver {
     tenants: Vec<Tenant>,
     /// The tenant at which the next poll starts.
     next: usize,
+    /// The tenants, from the first up to the second, whose frames a poll took before their turn. Polls start past them
+    /// when it comes, or they would be out of step with the program in every round.
+    emptied: Option<(usize, usize)>,
     /// The mailboxes of the peers that we send to, since their answers may lie there.
     theirs: PeerTable<Arc<Remote>>,
     inbox_frames: usize,
@@ -68,6 +71,7 @@ impl Receiver {
         Self {
             tenants: Vec::new(),
             next: 0,
+            emptied: None,
             theirs: PeerTable::default(),
             inbox_frames: 0,
             next_sweep: Instant::now(),
@@ -99,7 +103,13 @@ impl Receiver {
                 let (found, polling) = tenant.visit(sink);
                 frames += found;
                 if polling == Polling::Stop {
+                    if frames > found {
+                        self.emptied = Some((self.next, (place - 1) % count));
+                    }
                     self.next = if place >= count { place - count } else { place };
+                    if let Some((_, end)) = self.emptied.take_if(|&mut (start, _)| start == self.next) {
+                        self.next = end;
+                    }
                     return frames;
                 }
             }
@@ -203,7 +213,7 @@ impl Receiver {
 
     /// Delivers what is left in a ring whose holder will write no more, and frees it.
     fn reclaim(&mut self, ring: (Which, u8), sink: &mut impl Sink) -> usize {
-        self.next = 0;
+        (self.next, self.emptied) = (0, None);
         let mut tenant = self.tenants.extract_if(.., |tenant| tenant.ring == ring).next();
         let frames = tenant.as_mut().map_or(0, |tenant| exhaust(|| tenant.drain(0, sink).0));
         self.mailbox(ring.0).reclaim(ring.1, tenant.as_mut().map(|tenant| &mut tenant.consumer));

@@ -156,6 +156,52 @@ fn one_poll_hears_any_quiet_ring() {
     }
 }
 
+/// Waits for one sender's frame, and keeps those that come before their turn.
+#[derive(Default)]
+struct InTurn {
+    awaited: Option<u32>,
+    early: Vec<u32>,
+}
+
+impl Sink for InTurn {
+    fn identify(&mut self, name: PeerName) -> PeerId {
+        PeerId(name.0 as u32)
+    }
+
+    fn frame(&mut self, from: PeerId, _: &[u8]) -> Polling {
+        if self.awaited.take_if(|awaited| *awaited == from.0).is_some() {
+            return Polling::Stop;
+        }
+        self.early.push(from.0);
+        Polling::Continue
+    }
+
+    fn read_finished(&mut self, _: ReadToken, _: Result<(), ReadFailed>) {}
+    fn peer_failed(&mut self, _: PeerId, _: String) {}
+}
+
+#[test]
+#[serial]
+fn polls_fall_into_step_with_a_program_that_receives_from_its_neighbours_in_turn() {
+    let mut owner = open(OWNER.0);
+    let mut tenants = Way::Segment.tenants(&mut owner);
+    while !poll(&mut owner).is_empty() {}
+    for first in [5, 20, 0, 27] {
+        let mut round = || {
+            let mut sink = InTurn::default();
+            tenants.iter_mut().for_each(|tenant| send(tenant, 0).unwrap());
+            for name in (first..RINGS as u32).chain(0..first) {
+                sink.awaited = Some(name).filter(|name| !sink.early.contains(name));
+                while sink.awaited.is_some() {
+                    owner.poll(&mut sink);
+                }
+            }
+            sink.early.len()
+        };
+        assert!(round() > 0 && round() == 0, "from {first}");
+    }
+}
+
 #[test]
 #[serial]
 fn senders_that_die_in_mid_frame_cost_the_next_one_poll() {
