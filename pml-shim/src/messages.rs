@@ -168,10 +168,15 @@ pub unsafe extern "C" fn rustmx_send(peer: u32, label: Label, synchronous: bool,
     let mode = if synchronous { Mode::Synchronous } else { Mode::Standard };
     // SAFETY: the caller's promise. The id is stored before any thread can end the request.
     unsafe {
-        run(|shim| {
+        let owes = run(|shim| {
             let buffer = MpiBuffer::new(data.base, data.len, data.layout, request, &mut shim.plans);
             (*request).id = shim.engine.send(PeerId(peer), label.envelope(), mode, buffer).0;
+            shim.engine.owes()
         });
+        // The receiver may be waiting to hear that it can fetch the payload itself.
+        if owes {
+            courier::summon();
+        }
     }
 }
 

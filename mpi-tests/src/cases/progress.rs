@@ -10,6 +10,7 @@ pub const CASES: &[Case] = &[
     case!(isend_returns_while_the_receiver_sleeps),
     case!(a_completed_send_needs_no_more_help).own_job(),
     case!(a_large_receive_finishes_while_its_sender_sleeps).only_shm(),
+    case!(a_receive_finishes_alone_though_its_offer_took_the_last_slot).only_shm().own_job(),
 ];
 
 /// Flow control may hold payloads back, but if it holds envelopes back this deadlocks.
@@ -73,5 +74,49 @@ fn a_large_receive_finishes_while_its_sender_sleeps() {
         let receive = posted.unwrap_or_else(|| from(0, 1).mprobe().0.imrecv(blank(4 * MIB)));
         assert_received(receive.complete(), Status::of(0, 1, 4 * MIB), seed);
         wake_sleeper();
+    }
+}
+
+/// The sender then owes word that the payload has not followed.
+fn a_receive_finishes_alone_though_its_offer_took_the_last_slot() {
+    // After a conversation of long messages, every slot is free.
+    let converse = || {
+        for seed in 0..20 {
+            for sender in [1, 0] {
+                if rank() == sender { to(peer(), 2).put(12 * KIB, seed) } else { from(peer(), 2).get(12 * KIB, seed) }
+            }
+        }
+    };
+    let short = || to(1, 0).isend(Mode::Standard, filled(8, 0));
+    converse();
+    if rank() == 0 {
+        step!("counting the slots");
+        await_signal(1);
+        let mut sends = vec![short()];
+        while sends.last().unwrap().is_complete() {
+            sends.push(short());
+        }
+        wake_sleeper();
+        Request::wait_all(&mut sends);
+        to(1, 3).put(sends.len(), 0);
+        converse();
+        step!("filling all but one");
+        await_signal(1);
+        let mut sends: Vec<_> = (2..sends.len()).map(|_| short()).collect();
+        sends.push(to(1, 1).isend(Mode::Standard, filled(128 * KIB, 1)));
+        sleep_outside_mpi();
+        Request::wait_all(&mut sends);
+    } else {
+        signal(0);
+        sleep_outside_mpi();
+        let count = from(0, 3).irecv(blank(MIB)).complete().0.bytes;
+        (0..count).for_each(|_| from(0, 0).get(8, 0));
+        converse();
+        let receive = from(0, 1).irecv(blank(128 * KIB));
+        signal(0);
+        thread::sleep(Duration::from_millis(100));
+        assert_received(receive.complete(), Status::of(0, 1, 128 * KIB), 1);
+        wake_sleeper();
+        (2..count).for_each(|_| from(0, 0).get(8, 0));
     }
 }

@@ -1,4 +1,4 @@
-//! What this machine's caches hold, and how fast each kernel copies. It is measured once, in about a millisecond.
+//! What this machine's caches hold, and how fast each kernel copies. It is measured once, in a few milliseconds.
 
 use std::fmt;
 use std::sync::LazyLock;

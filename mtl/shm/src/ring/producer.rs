@@ -137,13 +137,16 @@ impl<'a> Producer<'a> {
     /// Makes sure that a frame that fits its slot, and then one that grows to `len` bytes, can be pushed.
     #[inline]
     pub fn make_room(&mut self, len: usize) -> bool {
+        let has_slots = |producer: &Self| producer.limit.wrapping_sub(producer.head) >= 2;
+        if !(has_slots(self) || (self.refresh_credit() && has_slots(self))) {
+            return false;
+        }
         let is_unused = !self.room.is_empty() && self.room.start == self.ring.pool.bytes(self.run).start;
         // A run in which nothing has been sent cannot be left, since the consumer would never hear of it.
         if self.room.len() < len && !is_unused && len <= (self.tenancy.1 * self.ring.pool.unit) as usize {
             _ = self.take_run(len, None);
         }
-        let has_slots = |producer: &Self| producer.limit.wrapping_sub(producer.head) >= 2;
-        self.room.len() >= len && (has_slots(self) || (self.refresh_credit() && has_slots(self)))
+        self.room.len() >= len
     }
 
     /// Pushes a growing frame with as many of `len` bytes as its run has room for, and says how many. `fill` gets each
